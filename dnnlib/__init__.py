@@ -1,0 +1,44 @@
+"""How is a local array computed? Kernels, the backends that run them, and their recording.
+
+Nothing here knows about ranks. Reading order:
+
+1. `primitive`, `backend`: a primitive, and the registry that picks its implementation.
+2. `fn`, `expression`, `maps`: entry-wise functions, traced once.
+3. `product`: the local matrix product.
+4. `placeholder`, `recording`: recording a step, optimizing it and replaying it.
+5. `openmp`, `onednn`: the tuned CPU backends.
+"""
+
+from dnnlib import fn
+from dnnlib.backend import (
+    Backend,
+    BackendUnavailable,
+    available_backends,
+    backend_report,
+    get_backend,
+    using,
+)
+from dnnlib.maps import copy, entrywise, fill, reduce
+from dnnlib.product import gemm
+from dnnlib.primitive import kernel
+from dnnlib.memory import empty
+from dnnlib.threads import num_threads, set_num_threads
+
+__all__ = [
+    "Backend",
+    "BackendUnavailable",
+    "available_backends",
+    "backend_report",
+    "copy",
+    "empty",
+    "entrywise",
+    "fill",
+    "fn",
+    "gemm",
+    "get_backend",
+    "kernel",
+    "num_threads",
+    "reduce",
+    "set_num_threads",
+    "using",
+]

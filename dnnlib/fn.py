@@ -1,0 +1,62 @@
+"""The math namespace for entry-wise functions. Names and meanings are NumPy's.
+
+A function written with these, and with Python's arithmetic, comparisons and `& | ~`, is traced
+once and then runs as one compiled loop::
+
+    def leaky_relu(x):
+        return fn.where(x > 0, x, 0.01 * x)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from dnnlib.expression import Expr, Value
+
+inf, nan, pi = math.inf, math.nan, math.pi
+
+
+def _unary(op: str) -> Callable[[Value], Expr]:
+    return lambda x: Expr(op, x)
+
+
+def _binary(op: str) -> Callable[[Value, Value], Expr]:
+    return lambda x, y: Expr(op, x, y)
+
+
+abs, sqrt = _unary("absolute"), _unary("sqrt")
+exp, expm1, log, log1p = _unary("exp"), _unary("expm1"), _unary("log"), _unary("log1p")
+floor, ceil, trunc = _unary("floor"), _unary("ceil"), _unary("trunc")
+sin, cos, tan = _unary("sin"), _unary("cos"), _unary("tan")
+arcsin, arccos, arctan = _unary("arcsin"), _unary("arccos"), _unary("arctan")
+sinh, cosh, tanh = _unary("sinh"), _unary("cosh"), _unary("tanh")
+arcsinh, arccosh, arctanh = _unary("arcsinh"), _unary("arccosh"), _unary("arctanh")
+erf = _unary("erf")
+isnan, isinf, isfinite = _unary("isnan"), _unary("isinf"), _unary("isfinite")
+maximum, minimum = _binary("maximum"), _binary("minimum")
+power, fmod, copysign = _binary("power"), _binary("fmod"), _binary("copysign")
+
+
+def where(condition: Value, if_true: Value, if_false: Value) -> Expr:
+    """Choose per entry. Both sides are computed, and a NaN on the side not chosen is harmless."""
+    return Expr("where", condition, if_true, if_false)
+
+
+def uniform(*counters: Value) -> Expr:
+    """A random number in [0, 1) that depends on these integers and on nothing else.
+
+    Counters such as (seed, stream, step, global column, global row) give every entry of a
+    distributed array the same number on any grid, with no generator state to keep or split.
+    Each counter picks an output of a SplitMix64 generator, which seeds the next.
+    """
+    state: Value = 0
+    for counter in counters:
+        state = Expr("mix", state, counter)
+    return Expr("unit_interval", state)
+
+
+def normal(*counters: Value) -> Expr:
+    """A standard normal number that depends only on these integers (Box and Muller's method)."""
+    radius = sqrt(-2 * log(1 - uniform(*counters, 0)))
+    return radius * cos(2 * pi * uniform(*counters, 1))

@@ -1,0 +1,161 @@
+"""Entry-wise maps and reductions of traced functions, with their definitions in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from dnnlib.backend import Backend
+from dnnlib.expression import Formula, Function, kind_of, trace, working_precision
+from dnnlib.primitive import kernel
+from dnnlib.memory import check_writable, overlap, same_view
+from dnnlib.operations import FLOAT, OPERATIONS, Kind
+from dnnlib.placeholder import Array, is_array
+
+Reduction: TypeAlias = Literal["sum", "max", "min"]
+REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+_IDENTITY = Formula(1, (), (0,))
+
+
+def entrywise(
+    function: Function,
+    *operands: Array | float,
+    out: Array | Sequence[Array],
+    backend: str | Backend | None = None,
+) -> None:
+    """out = function(*operands), entry by entry, in one pass over memory.
+
+    `function` is written with `fn`, and returns a tuple if `out` is one. Operands broadcast as in
+    NumPy. An output may be one of the operands, but may not overlap an array in any other way.
+    """
+    outputs = tuple(out) if isinstance(out, tuple | list) else (out,)
+    _check(operands, outputs)
+    formula, used = trace(function, operands)
+    if len(formula.results) != len(outputs):
+        raise ValueError(
+            f"the entry-wise function returns {len(formula.results)} value(s) for "
+            f"{len(outputs)} output(s); return one value for each"
+        )
+    map_kernel(formula, used, outputs, backend=backend)
+
+
+def reduce(
+    function: Function,
+    *operands: Array | float,
+    out: Array,
+    op: Reduction = "sum",
+    backend: str | Backend | None = None,
+) -> None:
+    """out = the sum, max or min of function(*operands) over the axes where `out` has extent 1.
+
+    The function's values are never stored. Reducing nothing gives 0, -inf or inf.
+    """
+    if op not in REDUCTIONS:
+        raise ValueError(f"unknown reduction {op!r}; choose from {', '.join(REDUCTIONS)}")
+    arrays = [x for x in operands if is_array(x)]
+    shape = np.broadcast_shapes(*(x.shape for x in arrays))  # type: ignore[union-attr]
+    if out.ndim != len(shape) or not _broadcasts(out.shape, shape):
+        raise ValueError(f"cannot reduce shape {shape} to {out.shape}; keep reduced axes as 1")
+    if any(overlap(x, out) for x in arrays):
+        raise ValueError("the output of a reduction overlaps an operand; give it its own array")
+    fill(out, neutral_element(op, out.dtype), backend=backend)
+    formula, used = trace(function, operands)
+    reduce_kernel(formula, used, out, op, shape, backend=backend)
+
+
+def copy(source: Array, target: Array, backend: str | Backend | None = None) -> None:
+    """target = source, whatever their strides and dtypes."""
+    _check((source,), (target,))
+    map_kernel(_IDENTITY, (source,), (target,), backend=backend)
+
+
+def fill(target: Array, value: complex, backend: str | Backend | None = None) -> None:
+    """Set every entry of `target`, without reading it."""
+    copy(value, target, backend)
+
+
+def neutral_element(op: Reduction, dtype: np.dtype[Any]) -> float:
+    if op == "sum":
+        return 0
+    if dtype.kind == "b":
+        return op == "min"
+    if dtype.kind in "iu":  # formulas hold integers as int64
+        bounds = np.iinfo(dtype)
+        return min(bounds.max, 2**63 - 1) if op == "min" else bounds.min
+    return math.inf if op == "min" else -math.inf
+
+
+@kernel(writes="outputs")
+def map_kernel(formula: Formula, operands: Sequence[Any], outputs: Sequence[Array]) -> None:
+    with np.errstate(all="ignore"):
+        results = _evaluate(formula, operands, working_precision([*operands, *outputs]))
+        if len(outputs) > 1:  # a result may be an operand that an earlier output overwrites
+            results = [result.copy() for result in results]
+        for output, result in zip(outputs, results, strict=True):
+            output[...] = result
+
+
+@kernel(writes="out")
+def reduce_kernel(
+    formula: Formula, operands: Sequence[Any], out: Array, op: Reduction, shape: tuple[int, ...]
+) -> None:
+    if 0 in shape:
+        return
+    combine = REDUCTIONS[op]
+    axes = tuple(axis for axis, extent in enumerate(out.shape) if extent == 1)
+    with np.errstate(all="ignore"):
+        (values,) = _evaluate(formula, operands, working_precision([*operands, out]))
+        values = np.broadcast_to(values, shape).astype(out.dtype, copy=False)
+        combine(out, combine.reduce(values, axes, out.dtype, keepdims=True), out=out)
+
+
+def _evaluate(formula: Formula, operands: Sequence[Any], precision: np.dtype[Any]) -> list[Array]:
+    def convert(value: Any, kind: Kind) -> Array:
+        if kind == FLOAT and np.iscomplexobj(value):
+            return np.asarray(value, np.result_type(precision, np.complex64))
+        return np.asarray(value).astype((np.bool_, np.int64, precision)[kind], copy=False)
+
+    values = [np.asarray(operand) for operand in operands]
+    _, conversions = formula.kinds([kind_of(operand) for operand in operands])
+    for (op, args), kinds in zip(formula.steps, conversions, strict=True):
+        arguments = [convert(values[arg], kind) for arg, kind in zip(args, kinds, strict=True)]
+        extra = [precision] if op == "unit_interval" else []
+        values.append(OPERATIONS[op].definition(*arguments, *extra))
+    return [values[result] for result in formula.results]
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return shape == to or (len(shape) <= len(to) and all(n in (1, m) for n, m in pairs))
+
+
+def _check(operands: Sequence[Any], outputs: Sequence[Array]) -> None:
+    """Compiled loops trust their pointers, so whatever could send them astray is refused here."""
+    if not outputs or not all(map(is_array, outputs)):
+        raise TypeError("the output of an entry-wise kernel must be an array, or a tuple of arrays")
+    shape = outputs[0].shape
+    arrays = [x for x in operands if is_array(x)]
+    for x in operands:
+        if not (is_array(x) or isinstance(x, int | float | complex | np.number | np.bool_)):
+            raise TypeError(f"an operand must be a local array or a number, not {type(x).__name__}")
+    for x in arrays:
+        if not _broadcasts(x.shape, shape):
+            raise ValueError(
+                f"an operand of shape {x.shape} does not fit the output's shape {shape}; "
+                "give them the same shape"
+            )
+    for index, output in enumerate(outputs):
+        if output.shape != shape:
+            raise ValueError(f"outputs have shapes {shape} and {output.shape}; give them the same")
+        check_writable(output, "the output")
+        if any(overlap(output, other) for other in outputs[:index]):
+            raise ValueError("two outputs overlap; give each its own array")
+        if any(overlap(output, x) and not same_view(output, x) for x in arrays):
+            raise ValueError(
+                "the output overlaps an operand without being that operand; "
+                "pass the very same view, or a copy"
+            )

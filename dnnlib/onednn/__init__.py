@@ -1,0 +1,12 @@
+"""The `onednn` backend: oneDNN's float32 kernels, through ctypes."""
+
+from __future__ import annotations
+
+from dnnlib.backend import Backend
+from dnnlib.product import gemm_kernel
+from dnnlib.onednn import gemm, library
+
+
+def load() -> Backend:
+    description = f"oneDNN {library.version()} from {library.handle()._name}"
+    return Backend("onednn", "cpu", description, {gemm_kernel: gemm.prepare})

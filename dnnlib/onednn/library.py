@@ -1,0 +1,61 @@
+"""Finding and loading libdnnl, and calling it on the rank's threads."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+import os
+from collections.abc import Iterator
+from functools import cache
+
+from dnnlib.backend import BackendUnavailable, Task
+from dnnlib.threads import num_threads, with_thread_limit
+
+_SONAME = "libdnnl.so.3"
+
+
+def _candidates() -> Iterator[str]:
+    if chosen := os.environ.get("DEUTERON_ONEDNN_LIBRARY"):
+        yield chosen
+        return
+    try:
+        files = importlib.metadata.files("onednn-cpu-gomp") or []
+    except importlib.metadata.PackageNotFoundError:
+        files = []
+    yield from (os.path.normpath(file.locate()) for file in files if file.name == _SONAME)
+    yield _SONAME
+
+
+@cache
+def handle() -> ctypes.CDLL:
+    failures = []
+    for candidate in _candidates():
+        try:
+            library = ctypes.CDLL(candidate)
+            library.dnnl_version.restype = ctypes.POINTER(ctypes.c_int)
+        except (OSError, AttributeError) as error:
+            failures.append(str(error))
+        else:
+            return library
+    raise BackendUnavailable(
+        f"{failures[0]}. On Linux x86-64, install libgomp and `pip install onednn-cpu-gomp`; "
+        f"elsewhere set DEUTERON_ONEDNN_LIBRARY to the path of a {_SONAME}"
+    )
+
+
+def version() -> str:
+    return ".".join(map(str, handle().dnnl_version()[:3]))
+
+
+def check(status: int, what: str) -> None:
+    if status != 0:
+        raise RuntimeError(f"oneDNN's {what} failed with status {status}; try the openmp backend")
+
+
+def on_our_threads(run: Task) -> Task:
+    """oneDNN takes its thread count from the OpenMP runtime it was linked with, if any."""
+    library = handle()
+    if not hasattr(library, "omp_set_num_threads"):
+        return run
+    read, write = library.omp_get_max_threads, library.omp_set_num_threads
+    return with_thread_limit(run, num_threads(), read, write)

@@ -1,0 +1,89 @@
+"""Compiling generated source once per machine, and loading it from a cache after that."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+import types
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+
+_PRELUDE = """\
+import math
+import numpy as np
+from numba import boolean, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32
+from dnnlib.openmp import scalar, vecmath
+from dnnlib.openmp.scalar import as_float, pointer, share
+
+"""
+
+_loaded: list[Any] = []  # machine code lives only as long as its Numba object
+
+
+@cache
+def compile_body(source: str) -> Any:
+    """Compile the function `body(words)` that `source` defines, into a ctypes function."""
+    name = "deuteron_" + hashlib.sha256((_support_code() + source).encode()).hexdigest()[:24]
+    module = sys.modules[name] = types.ModuleType(name)  # Numba's cache looks the module up
+    try:
+        compiled = _compile_cached(module, _PRELUDE + source, cache_directory() / name)
+    except OSError:  # no usable cache folder, or a full disk
+        compiled = _compile(module, _PRELUDE + source, "<generated>", cached=False)
+    _loaded.append(compiled)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
+
+
+def cache_directory() -> Path:
+    """`DEUTERON_CACHE_DIR`, else `deuteron` in the user's cache folder."""
+    if chosen := os.environ.get("DEUTERON_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "deuteron"
+
+
+@cache
+def _support_code() -> str:
+    """Numba does not notice when a function that cached code calls has changed."""
+    here = Path(__file__).parent
+    files = [*sorted(here.glob("*.py")), here.parent / "operations.py"]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _compile_cached(module: types.ModuleType, source: str, folder: Path) -> Any:
+    folder.mkdir(parents=True, exist_ok=True)
+    file = folder / "kernel.py"
+    with _exclusive(folder / "lock"):
+        if not file.exists() or file.read_bytes() != source.encode():
+            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
+                draft.write(source)
+            os.replace(draft.name, file)
+        try:
+            return _compile(module, source, str(file), cached=True)
+        except numba.core.errors.NumbaError:
+            raise
+        except Exception:  # a damaged cache file can fail in any way
+            shutil.rmtree(folder / "__pycache__", ignore_errors=True)
+            return _compile(module, source, str(file), cached=False)
+
+
+def _compile(module: types.ModuleType, source: str, file: str, cached: bool) -> Any:
+    exec(compile(source, file, "exec"), module.__dict__)
+    signature = numba.void(numba.types.CPointer(numba.int64))
+    return numba.cfunc(signature, cache=cached, error_model="numpy")(module.body)
+
+
+@contextlib.contextmanager
+def _exclusive(path: Path) -> Iterator[None]:
+    """One rank compiles while the others wait, and then load its work."""
+    with path.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

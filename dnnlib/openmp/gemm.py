@@ -1,0 +1,55 @@
+"""Gemm on our own threads: each calls NumPy's BLAS, held to one thread, on a slice of C.
+
+Letting the BLAS use its own pool would leave two pools spinning on the same cores, which makes a
+small training step many times slower.
+"""
+
+from __future__ import annotations
+
+from dnnlib.backend import Task
+from dnnlib.blas import cblas_gemm, with_blas_threads
+from dnnlib.product import row_major_product
+from dnnlib.openmp import team
+from dnnlib.openmp.compiler import compile_body
+from dnnlib.placeholder import Array
+
+_ROW_MAJOR, _NO_TRANSPOSE, _TRANSPOSE = 101, 111, 112  # from cblas.h
+_FLOPS_PER_OPERATION = 64  # Gemm does this many in the time a simple loop handles one entry
+
+_SOURCE = f"""\
+def body(words):
+    gemm, by_rows, m, n, k, alpha, beta = words[2], words[3], words[4], words[5], words[6], \\
+        {{real}}(as_float(words[7])), {{real}}(as_float(words[8]))
+    a, transpose_a, lda, a_step = words[9], words[10], words[11], words[12]
+    b, transpose_b, ldb, b_step = words[13], words[14], words[15], words[16]
+    c, ldc, c_step = words[17], words[18], words[19]
+    start, stop = share(words, m if by_rows else n, 16)
+    if start < stop:
+        m, n = (stop - start, n) if by_rows else (m, stop - start)
+        scalar.call(gemm, (
+            int32({_ROW_MAJOR}), int32(transpose_a), int32(transpose_b),
+            {{int}}(m), {{int}}(n), {{int}}(k), alpha, a + start * a_step, {{int}}(lda),
+            b + start * b_step, {{int}}(ldb), beta, c + start * c_step, {{int}}(ldc)))
+"""
+
+
+def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:
+    blas, product = cblas_gemm(c.dtype), row_major_product(a, b, c)
+    if blas is None or product is None:
+        return None
+    (function, bits), (m, n, k, x, y, z) = blas, product
+    if max(m, n, k, x.leading_dimension, y.leading_dimension, z.leading_dimension) >> (bits - 1):
+        return None
+    # Threads divide the longer side of C, and with it the rows of A or the columns of B.
+    by_rows = m >= n
+    a_step = (1 if x.transposed else x.leading_dimension) if by_rows else 0
+    b_step = 0 if by_rows else (y.leading_dimension if y.transposed else 1)
+    c_step = z.leading_dimension if by_rows else 1
+    words = [function, by_rows, m, n, k, team.float_word(alpha), team.float_word(beta)]
+    for operand, step in ((x, a_step), (y, b_step)):
+        orientation = _TRANSPOSE if operand.transposed else _NO_TRANSPOSE
+        words += [operand.address, orientation, operand.leading_dimension, step * c.itemsize]
+    words += [z.address, z.leading_dimension, c_step * c.itemsize]
+    body = compile_body(_SOURCE.format(real=c.dtype.name, int=f"int{bits}"))
+    work = 2 * m * n * k // _FLOPS_PER_OPERATION
+    return with_blas_threads(team.task(body, words, work, (a, b, c)), 1)

@@ -1,0 +1,148 @@
+"""Planning the loops of an entry-wise map or reduction from its arrays' strides.
+
+Axes are ordered so that the innermost loop walks memory, and merged where every array allows:
+contiguous matrices get one flat loop, and views with a leading dimension a loop per column.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dnnlib.backend import Task
+from dnnlib.expression import Formula, kind_of, working_precision
+from dnnlib.openmp import codegen, team
+from dnnlib.openmp.compiler import compile_body
+from dnnlib.operations import FLOAT, Kind
+from dnnlib.placeholder import Array, address
+
+_NUMBERS = "float32 float64 int8 int16 int32 int64 uint8 uint16 uint32"
+_DTYPES = {np.dtype(name): name for name in _NUMBERS.split()} | {np.dtype(bool): "boolean"}
+_COMPILED_STEPS = (0, 1, 2)  # broadcast, contiguous, and a cyclic split in two
+_SIMPLE_FORMULA = 8  # steps that cost about as much as moving an entry
+
+
+class _Geometry(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Plan(NamedTuple):
+    body: Any
+    extents: list[int]
+    strides: list[list[int]]  # by stream, then by loop
+    work: int
+
+
+def prepare_map(formula: Formula, operands: Sequence[Any], outputs: Sequence[Array]) -> Task | None:
+    return _prepare(formula, operands, outputs, None, outputs[0].shape)
+
+
+def prepare_reduce(
+    formula: Formula, operands: Sequence[Any], out: Array, op: str, shape: tuple[int, ...]
+) -> Task | None:
+    if out.dtype.kind not in "if":
+        return None
+    return _prepare(formula, operands, (out,), op, shape)
+
+
+def _prepare(
+    formula: Formula,
+    operands: Sequence[Any],
+    outputs: Sequence[Array],
+    reduction: str | None,
+    shape: tuple[int, ...],
+) -> Task | None:
+    if 0 in shape:
+        return lambda: None
+    # An array that is both read and written must be one stream: LLVM checks at run time that
+    # distinct pointers do not overlap, and takes a scalar loop if they do.
+    streams: dict[tuple[int, _Geometry], int] = {}
+    constants, slots = [], []
+    for x in (*outputs, *operands):
+        kind, stream = kind_of(x), None
+        if isinstance(x, np.ndarray):
+            if x.dtype not in _DTYPES or not x.flags.aligned:
+                return None
+            key = (address(x), _Geometry(x.dtype, x.shape, x.strides))
+            stream = streams.setdefault(key, len(streams))
+        elif isinstance(x, complex | np.complexfloating):
+            return None
+        else:
+            constants.append(team.float_word(x) if kind == FLOAT else int(x))
+        slots.append((kind, stream))
+    geometries = tuple(geometry for _, geometry in streams)
+    plan = _plan(formula, shape, geometries, tuple(slots), len(outputs), reduction)
+    words = list(plan.extents)
+    for (start, _), strides in zip(streams, plan.strides, strict=True):
+        words += [start, *strides]
+    return team.task(plan.body, words + constants, plan.work, (operands, outputs))
+
+
+@lru_cache(maxsize=4096)
+def _plan(
+    formula: Formula,
+    shape: tuple[int, ...],
+    geometries: tuple[_Geometry, ...],
+    slots: tuple[tuple[Kind, int | None], ...],
+    num_outputs: int,
+    reduction: str | None,
+) -> _Plan:
+    extents, strides = _merge_axes(shape, [_broadcast_strides(g, shape) for g in geometries])
+    streams = []
+    for index, (geometry, steps) in enumerate(zip(geometries, strides, strict=True)):
+        step = steps[-1] // geometry.dtype.itemsize
+        is_scalar = not geometry.shape and index >= num_outputs
+        known = step if step in _COMPILED_STEPS else None
+        streams.append(codegen.Stream(_DTYPES[geometry.dtype], known, is_scalar))
+    # Threads must not meet in one output entry, so they cannot divide a reduced axis.
+    divisible = [loop for loop, stride in enumerate(strides[0]) if stride]
+    long_enough = [loop for loop in divisible if extents[loop] >= 16]
+    shared_loop = next(iter(long_enough or divisible), None)
+    arrays = [np.empty((0,) * len(g.shape), g.dtype) for g in geometries]
+    nest = codegen.LoopNest(
+        formula=formula,
+        precision=working_precision(arrays).name,
+        depth=len(extents),
+        shared_loop=shared_loop,
+        streams=tuple(streams),
+        operands=slots[num_outputs:],
+        outputs=tuple(range(num_outputs)),
+        reduction=reduction,
+    )
+    work = math.prod(shape) * (1 + len(formula.steps) // _SIMPLE_FORMULA)
+    body = compile_body(codegen.source(nest))
+    return _Plan(body, extents, strides, 0 if shared_loop is None else work)
+
+
+def _broadcast_strides(geometry: _Geometry, shape: tuple[int, ...]) -> list[int]:
+    own = [0 if n == 1 else step for n, step in zip(geometry.shape, geometry.strides, strict=True)]
+    return [0] * (len(shape) - len(own)) + own
+
+
+def _merge_axes(
+    shape: tuple[int, ...], strides: list[list[int]]
+) -> tuple[list[int], list[list[int]]]:
+    """Loop extents and each array's strides along them, outermost first."""
+    axes = [axis for axis, extent in enumerate(shape) if extent > 1]
+    if not axes:
+        return [1], [[0] for _ in strides]
+    leader = max(strides, key=np.count_nonzero)  # the first array that spans the most axes
+    axes.sort(key=lambda axis: -abs(leader[axis]))
+    extents, merged = [shape[axes[0]]], [[steps[axes[0]]] for steps in strides]
+    for axis in axes[1:]:
+        pairs = list(zip(merged, strides, strict=True))
+        if all(loops[-1] == steps[axis] * shape[axis] for loops, steps in pairs):
+            extents[-1] *= shape[axis]
+            for loops, steps in pairs:
+                loops[-1] = steps[axis]
+        else:
+            extents.append(shape[axis])
+            for loops, steps in pairs:
+                loops.append(steps[axis])
+    return extents, merged

@@ -1,0 +1,124 @@
+"""What generated loops call: pointers, work sharing, and operations spelled in LLVM's terms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import float32, float64, int64, njit, types, uint64
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from dnnlib.operations import GOLDEN_GAMMA, MIX_1, MIX_2
+
+inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+"""For functions that must melt into their caller's loop, or it would not vectorize."""
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, dtype: Any) -> Any:
+    """An address as a C pointer, whose indexing has no bounds or negative-index checks."""
+    result = types.CPointer(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(int64, dtype), emit
+
+
+def _bitcast(source: Any, target: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(target))
+
+    return intrinsic(lambda typing, x: (target(source), emit))
+
+
+as_float = _bitcast(int64, float64)
+float32_bits = _bitcast(float32, types.int32)
+float32_from_bits = _bitcast(types.int32, float32)
+
+
+def _call_llvm(builder: Any, name: str, args: Any) -> Any:
+    kind = args[0].type
+    function_type = ir.FunctionType(kind, [kind] * len(args))
+    full_name = f"llvm.{name}.{kind.intrinsic_name}"
+    function = cgutils.get_or_insert_function(builder.module, function_type, full_name)
+    return builder.call(function, args)
+
+
+def _extremum(of_floats: str, of_integers: str) -> Any:
+    """NaN wins, as in NumPy. Unlike a compare and branch, this vectorizes in a reduction."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        is_float = isinstance(signature.return_type, types.Float)
+        return _call_llvm(builder, of_floats if is_float else of_integers, args)
+
+    return intrinsic(lambda typing, x, y: (x(x, x), emit))
+
+
+maximum, minimum = _extremum("maximum", "smax"), _extremum("minimum", "smin")
+
+
+@intrinsic
+def fma(typing: Any, x: Any, y: Any, z: Any) -> Any:
+    """x·y + z in the type of x, as one instruction where the processor has it."""
+    return x(x, x, x), lambda context, builder, _, args: _call_llvm(builder, "fmuladd", args)
+
+
+@intrinsic
+def select(typing: Any, condition: Any, x: Any, y: Any) -> Any:
+    """`x if condition else y` in the type of x, without a branch."""
+    return x(types.boolean, x, x), lambda context, builder, _, args: builder.select(*args)
+
+
+@intrinsic
+def accumulate(typing: Any, total: Any, x: Any) -> Any:
+    """total + x, in any order: the one liberty a sum needs to vectorize. NaN and inf survive."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if isinstance(total, types.Float):
+            return builder.fadd(*args, flags=("reassoc", "nsz"))
+        return builder.add(*args)
+
+    return total(total, total), emit
+
+
+@intrinsic
+def _call_for_int(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        function_type = ir.FunctionType(ir.IntType(32), []).as_pointer()
+        return builder.call(builder.inttoptr(args[0], function_type), [])
+
+    return types.int32(int64), emit
+
+
+@inline
+def share(words: Any, extent: int, grain: int) -> tuple[int, int]:
+    """This thread's part of range(extent), cut at multiples of `grain`."""
+    if words[0] == 0:
+        return 0, extent
+    thread, threads = _call_for_int(words[0]), _call_for_int(words[1])  # type: ignore[call-arg]
+    grains = (extent + grain - 1) // grain
+    start, stop = grains * thread // threads, grains * (thread + 1) // threads
+    return start * grain, min(stop * grain, extent)
+
+
+@inline
+def mix(state: int, counter: int) -> Any:
+    z = uint64(state) + uint64(counter + 1) * uint64(GOLDEN_GAMMA)
+    z = (z ^ (z >> uint64(30))) * uint64(MIX_1)
+    z = (z ^ (z >> uint64(27))) * uint64(MIX_2)
+    return int64(z ^ (z >> uint64(31)))
+
+
+@intrinsic
+def call(typing: Any, address: Any, arguments: Any) -> Any:
+    """Call the C function at `address`, which returns nothing, with a tuple of arguments."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, args[1])
+        function_type = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], function_type.as_pointer()), values)
+        return context.get_dummy_value()
+
+    return types.void(int64, arguments), emit

@@ -1,0 +1,65 @@
+"""Running compiled code on the rank's one OpenMP pool, which oneDNN shares.
+
+A compiled body takes a single pointer, to a block of 64-bit words. That is the form a C compiler
+gives an `omp parallel` region, so `GOMP_parallel` can start it on every thread directly, and
+the same machine code serves with and without threads.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+from dnnlib.backend import Task
+from dnnlib.threads import is_forked_child, num_threads
+
+HEADER_WORDS = 2
+"""A block starts with the addresses of `omp_get_thread_num` and `omp_get_num_threads`, or 0s."""
+
+_WORK_PER_THREAD = 16384  # simple operations that outweigh waking a thread
+
+
+@cache
+def runtime() -> ctypes.CDLL | None:
+    for name in ("libgomp.so.1", "libgomp.1.dylib"):
+        try:
+            return ctypes.CDLL(name)
+        except OSError:
+            continue
+    return None
+
+
+@cache
+def _header() -> tuple[int | None, ...]:
+    omp: Any = runtime()
+    functions = (omp.omp_get_thread_num, omp.omp_get_num_threads)
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value for function in functions)
+
+
+def float_word(value: float) -> int:
+    """The word with a float64's bits."""
+    word: int = struct.unpack("q", struct.pack("d", value))[0]
+    return word
+
+
+def task(body: Any, words: Sequence[int], work: int, arrays: object) -> Task:
+    """Bind a compiled body to its words. Small `work` skips the threads.
+
+    The words hold bare addresses, so the task keeps the `arrays` behind them alive.
+    """
+    omp = runtime()
+    threads = 1 if omp is None else min(num_threads(), work // _WORK_PER_THREAD)
+    header = _header() if threads > 1 else (0, 0)
+    block = (ctypes.c_int64 * (HEADER_WORDS + len(words)))(*header, *words)
+    block.arrays = arrays  # type: ignore[attr-defined]
+    if omp is None or threads <= 1:
+        return partial(body, block)
+    parallel = omp.GOMP_parallel
+
+    def run() -> None:
+        parallel(body, block, 1 if is_forked_child() else threads, 0)
+
+    return run

@@ -1,0 +1,72 @@
+"""Every operation a formula may contain: how it treats kinds, and its definition in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dnnlib.placeholder import Array
+
+Kind: TypeAlias = int
+BOOL, INT, FLOAT = range(3)
+
+# SplitMix64 (Steele, Lea and Flood, 2014): the counter's stride, and the two multipliers.
+GOLDEN_GAMMA, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Arguments are converted to their widest kind within `lowest`..`highest`."""
+
+    definition: Callable[..., Array]
+    lowest: Kind
+    highest: Kind = FLOAT
+    result: Kind | None = None
+    has_condition: bool = False
+
+    def kinds(self, arguments: Sequence[Kind]) -> tuple[tuple[Kind, ...], Kind]:
+        condition = (BOOL,) if self.has_condition else ()
+        values = arguments[len(condition) :]
+        common = min(max(self.lowest, *values), self.highest)
+        return condition + (common,) * len(values), common if self.result is None else self.result
+
+
+def _mix(state: Array, counter: Array) -> Array:
+    """The `counter`-th output of the SplitMix64 generator seeded with `state`."""
+    z = state.astype(np.uint64) + (counter.astype(np.uint64) + 1) * GOLDEN_GAMMA
+    z = (z ^ (z >> 30)) * MIX_1
+    z = (z ^ (z >> 27)) * MIX_2
+    return (z ^ (z >> 31)).astype(np.int64)
+
+
+def unit_interval(bits: Array, precision: np.dtype[Any]) -> Array:
+    """As many leading bits as the float type holds exactly, as a number in [0, 1)."""
+    digits = np.finfo(precision).nmant + 1
+    return (bits.astype(np.uint64) >> (64 - digits)).astype(precision) * 2.0**-digits
+
+
+def _erf(x: Array) -> Array:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+def _numpy(names: str, *kinds: Kind, result: Kind | None = None) -> dict[str, Operation]:
+    return {name: Operation(getattr(np, name), *kinds, result=result) for name in names.split()}
+
+
+OPERATIONS: dict[str, Operation] = {
+    **_numpy("add subtract multiply negative absolute maximum minimum", INT),
+    **_numpy("divide power fmod sqrt exp expm1 log log1p floor ceil trunc copysign", FLOAT),
+    **_numpy("sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh", FLOAT),
+    **_numpy("less less_equal greater greater_equal equal not_equal", INT, result=BOOL),
+    **_numpy("isnan isinf isfinite", FLOAT, result=BOOL),
+    **_numpy("logical_and logical_or logical_xor logical_not", BOOL, BOOL),
+    "where": Operation(np.where, BOOL, has_condition=True),
+    "erf": Operation(_erf, FLOAT),
+    "to_float": Operation(np.asarray, FLOAT),
+    "mix": Operation(_mix, INT, INT),
+    "unit_interval": Operation(unit_interval, INT, INT, result=FLOAT),
+}

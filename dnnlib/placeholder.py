@@ -1,0 +1,145 @@
+"""Storage-less arrays: what a layer's code handles while it is being recorded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A local array: a NumPy array, or a `Placeholder` inside a recording."""
+
+_NOWHERE = 1 << 20
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A run of bytes that placeholders are views of.
+
+    With `storage` it is memory that outlives the step, such as weights. Without, it is a
+    temporary, and gets a place in the arena for just as long as calls use it.
+    """
+
+    nbytes: int
+    storage: Array | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Placeholder:
+    """An array's geometry without its values. It can be sliced, transposed and reshaped."""
+
+    buffer: Buffer
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    writeable: bool = True
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def flags(self) -> Any:
+        return self._phantom().flags
+
+    @property
+    def T(self) -> Placeholder:
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def transpose(self, *axes: Any) -> Placeholder:
+        return self._view(lambda array: array.transpose(*axes))
+
+    def reshape(self, *shape: Any, order: str = "C") -> Placeholder:
+        return self._view(lambda array: array.reshape(*shape, order=order, copy=False))
+
+    def __getitem__(self, key: Any) -> Placeholder:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):
+            self._refuse()
+        # A trailing ellipsis makes NumPy return a view even of a single entry.
+        return self._view(lambda array: array[parts if ... in parts else (*parts, ...)])
+
+    @property
+    def geometry(self) -> tuple[Any, ...]:
+        """Equal for two placeholders that order their entries alike in memory."""
+        steps = [stride for stride, n in zip(self.strides, self.shape, strict=True) if n > 1]
+        return (self.dtype, self.shape, *steps)
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for two placeholders that are the same view of the same buffer."""
+        return (self.buffer, self.offset, self.geometry)
+
+    @property
+    def is_whole_temporary(self) -> bool:
+        return self.buffer.storage is None and self.nbytes == self.buffer.nbytes
+
+    def overlaps(self, other: Placeholder) -> bool:
+        return self.buffer is other.buffer and np.shares_memory(self._phantom(), other._phantom())
+
+    def _phantom(self) -> Array:
+        """A NumPy array of this geometry over no memory. Its entries must never be read."""
+        interface = {
+            "version": 3,
+            "typestr": self.dtype.str,
+            "shape": self.shape,
+            "strides": self.strides,
+            "data": (_NOWHERE + self.offset, not self.writeable),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def _view(self, take: Callable[[Array], Array]) -> Placeholder:
+        """Let NumPy do the view arithmetic, without a phantom ever standing in a traceback."""
+        try:
+            shape, strides, moved = _measure_view(self._phantom(), take)
+        except (ValueError, IndexError, TypeError) as error:
+            message = f"cannot take this view of an array of shape {self.shape}: {error}"
+            failure = type(error)(message) if type(error) is IndexError else ValueError(message)
+        else:
+            return replace(self, shape=shape, strides=strides, offset=self.offset + moved)
+        raise failure
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "this array has no values yet, because the step is being recorded. Compute with "
+            "distmat and dnnlib primitives, or move the array code into a function decorated "
+            "with @dnnlib.kernel. To look at values in a debugger, set DEUTERON_EAGER=1."
+        )
+
+    __array__ = __array_ufunc__ = __array_function__ = __setitem__ = _refuse
+    __bool__ = __float__ = __int__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+    sum = mean = max = min = copy = astype = fill = item = _refuse
+
+    def __repr__(self) -> str:
+        return f"Placeholder({self.dtype}, shape={self.shape})"
+
+
+def _measure_view(
+    base: Array, take: Callable[[Array], Array]
+) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    view = take(base)
+    return view.shape, view.strides, address(view) - address(base) if view.size else 0
+
+
+def address(array: Array) -> int:
+    """Where a real array's first entry lies in memory."""
+    return int(array.ctypes.data)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray | Placeholder)

@@ -1,0 +1,74 @@
+"""Primitives: functions on local arrays that run at once, or are noted while recording."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, overload
+
+from dnnlib.backend import Backend, Task, current_backend
+from dnnlib.recording.tape import active_recording
+
+
+class Kernel:
+    """A primitive. Its `definition` is plain array code; backends may have faster forms.
+
+    `writes` names the arguments it changes. Without it, a kernel is taken to change all its
+    arrays and to have other effects too, so no pass ever drops it.
+    """
+
+    def __init__(
+        self, definition: Callable[..., object], writes: Collection[str] | None = None
+    ) -> None:
+        self.definition = definition
+        self.name = definition.__name__.lstrip("_")
+        self.parameters = tuple(inspect.signature(definition).parameters)
+        self.writes = frozenset(self.parameters if writes is None else writes)
+        self.has_effects = writes is None
+        if unknown := self.writes.difference(self.parameters):
+            raise ValueError(
+                f"kernel {self.name} has no parameter {min(unknown)!r} to write; "
+                f"its parameters are {', '.join(self.parameters)}"
+            )
+        functools.update_wrapper(self, definition)
+
+    def __call__(self, *args: Any, backend: str | Backend | None = None, **kwargs: Any) -> None:
+        if len(args) > len(self.parameters):
+            raise TypeError(f"kernel {self.name} takes the arguments {', '.join(self.parameters)}")
+        arguments = dict(zip(self.parameters, args, strict=False), **kwargs)
+        recording = active_recording()
+        if recording is None:
+            self.prepare(arguments, backend)()
+        else:
+            recording.note(self, arguments, current_backend(backend))
+
+    def prepare(self, arguments: dict[str, Any], backend: str | Backend | None) -> Task:
+        """Do all that can be done ahead of the work, given the real arrays."""
+        return current_backend(backend).prepare(self, arguments)
+
+
+@overload
+def kernel(definition: Callable[..., object], /) -> Kernel: ...
+@overload
+def kernel(*, writes: str | Collection[str]) -> Callable[[Callable[..., object]], Kernel]: ...
+def kernel(
+    definition: Callable[..., object] | None = None,
+    /,
+    *,
+    writes: str | Collection[str] | None = None,
+) -> Kernel | Callable[[Callable[..., object]], Kernel]:
+    """Make plain array code a primitive that a layer may call.
+
+    The function receives real arrays on every step, and writes its results into some of them::
+
+        @dnnlib.kernel(writes="y")
+        def running_sum(x, y):
+            y[...] = x.cumsum(axis=0)
+
+    Naming the outputs is optional. It lets the recording skip the call when nobody reads them.
+    """
+    names = writes.split() if isinstance(writes, str) else writes
+    if definition is None:
+        return lambda function: Kernel(function, names)
+    return Kernel(definition, names)

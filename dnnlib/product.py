@@ -1,0 +1,83 @@
+"""The local matrix product, and how BLAS-like libraries see its operands."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dnnlib.backend import Backend
+from dnnlib.maps import entrywise, fill
+from dnnlib.primitive import kernel
+from dnnlib.memory import check_writable, overlap
+from dnnlib.placeholder import Array, address
+
+
+def gemm(
+    alpha: complex,
+    a: Array,
+    b: Array,
+    beta: complex,
+    c: Array,
+    backend: str | Backend | None = None,
+) -> None:
+    """c = alpha·a·b + beta·c. Pass `a.T` for a transpose. With beta = 0, c is never read."""
+    if not a.ndim == b.ndim == 2 or a.shape[1] != b.shape[0] or c.shape != (a.shape[0], b.shape[1]):
+        raise ValueError(f"gemm cannot multiply shapes {a.shape} and {b.shape} into {c.shape}")
+    if not a.dtype == b.dtype == c.dtype:
+        raise TypeError(f"gemm needs one dtype, not {a.dtype}, {b.dtype} and {c.dtype}")
+    check_writable(c, "gemm's output")
+    if overlap(c, a) or overlap(c, b):
+        raise ValueError("gemm's output overlaps an operand; give it its own array")
+    if a.size and b.size:
+        gemm_kernel(alpha, a, b, beta, c, backend=backend)
+    elif beta == 0:
+        fill(c, 0, backend)
+    elif beta != 1:
+        entrywise(lambda c: beta * c, c, out=c, backend=backend)
+
+
+@kernel(writes="c")
+def gemm_kernel(alpha: complex, a: Array, b: Array, beta: complex, c: Array) -> None:
+    with np.errstate(all="ignore"):
+        c[...] = alpha * (a @ b) if beta == 0 else alpha * (a @ b) + beta * c
+
+
+class Operand(NamedTuple):
+    """A matrix as a row-major BLAS takes it."""
+
+    address: int
+    transposed: bool
+    leading_dimension: int
+
+
+class RowMajorProduct(NamedTuple):
+    """An m × k by k × n product whose result is row-major."""
+
+    m: int
+    n: int
+    k: int
+    a: Operand
+    b: Operand
+    c: Operand
+
+
+def row_major_product(a: Array, b: Array, c: Array) -> RowMajorProduct | None:
+    """Describe c = a·b, or else cᵀ = bᵀ·aᵀ, for a BLAS. None if the strides rule both out."""
+    for left, right, result in ((a, b, c), (b.T, a.T, c.T)):
+        x, y, z = _operand(left), _operand(right), _operand(result)
+        if x and y and z and not z.transposed:
+            m, n = result.shape
+            return RowMajorProduct(m, n, left.shape[1], x, y, z)
+    return None
+
+
+def _operand(matrix: Array) -> Operand | None:
+    if not matrix.flags.aligned:
+        return None
+    for transposed, view in ((False, matrix), (True, matrix.T)):
+        (rows, cols), (row_step, col_step) = view.shape, view.strides
+        leading = cols if rows == 1 else row_step // view.itemsize
+        if (cols == 1 or col_step == view.itemsize) and leading >= cols:
+            return Operand(address(view), transposed, leading)
+    return None

@@ -1,0 +1,143 @@
+"""Passes that take work and memory out of a recording without changing its results.
+
+Every rank runs them on its own calls, which differ with its shard. None of them drops or moves a
+kernel with effects, so the ranks' collectives still match.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from dnnlib.maps import map_kernel
+from dnnlib.expression import trace
+from dnnlib.placeholder import Buffer, Placeholder
+from dnnlib.recording.tape import Call
+
+
+@dataclass
+class Lifetime:
+    """The positions of the first and last calls that touch a buffer, and of those that write."""
+
+    first: int = 1 << 62
+    last: int = -1
+    writes: list[int] = field(default_factory=list)
+
+
+def lifetimes(calls: Sequence[Call], keep: Iterable[Placeholder]) -> dict[Buffer, Lifetime]:
+    """Kept buffers and those with storage live past the last call."""
+    table: dict[Buffer, Lifetime] = defaultdict(Lifetime)
+    for position, call in enumerate(calls):
+        for array in call.arrays():
+            life = table[array.buffer]
+            life.first = min(life.first, position)
+            life.last = position if array.buffer.storage is None else len(calls)
+        for array in call.written():
+            table[array.buffer].writes.append(position)
+    for array in keep:
+        table[array.buffer].last = len(calls)
+    return table
+
+
+class Aliases:
+    """Temporaries that have been given another buffer's memory."""
+
+    def __init__(self) -> None:
+        self._homes: dict[Buffer, Placeholder] = {}
+
+    def merge(self, guest: Placeholder, host: Placeholder, table: dict[Buffer, Lifetime]) -> None:
+        self._homes[guest.buffer] = replace(host, offset=host.offset - guest.offset)
+        table[host.buffer].last = max(table[host.buffer].last, table[guest.buffer].last)
+
+    def resolve(self, array: Placeholder) -> Placeholder:
+        while (home := self._homes.get(array.buffer)) is not None:
+            array = replace(array, buffer=home.buffer, offset=home.offset + array.offset)
+        return array
+
+
+def drop_dead_calls(calls: Sequence[Call], keep: Iterable[Placeholder]) -> list[Call]:
+    """Remove calls, and outputs of entry-wise calls, whose results nobody uses."""
+    live = {array.buffer for array in keep}
+
+    def is_used(array: Placeholder) -> bool:
+        return array.size > 0 and (array.buffer.storage is not None or array.buffer in live)
+
+    kept = []
+    for call in reversed(calls):
+        used = [index for index, array in enumerate(call.written()) if is_used(array)]
+        if not used and not call.kernel.has_effects:
+            continue
+        if call.kernel is map_kernel and len(used) < len(call.written()):
+            call = _with_outputs(call, used)
+        live.update(array.buffer for array in call.arrays())
+        kept.append(call)
+    return kept[::-1]
+
+
+def _with_outputs(call: Call, indices: Collection[int]) -> Call:
+    formula, operands, outputs = (call.arguments[name] for name in map_kernel.parameters)
+    fewer = replace(formula, results=tuple(formula.results[index] for index in indices))
+    formula, operands = trace(fewer, operands)
+    outputs = tuple(outputs[index] for index in indices)
+    return replace(call, arguments={"formula": formula, "operands": operands, "outputs": outputs})
+
+
+def elide_copies(
+    calls: Sequence[Call], keep: Iterable[Placeholder], aliases: Aliases
+) -> list[Call]:
+    """Let the readers of a copy read its source, when neither changes while they do."""
+    table = lifetimes(calls, map(aliases.resolve, keep))
+    kept = []
+    for position, call in enumerate(calls):
+        call = call.with_arrays(aliases.resolve)
+        if _is_plain_copy(call):
+            source, target = call.arguments["operands"][0], call.written()[0]
+            life = table[target.buffer]
+            if source.identity == target.identity:
+                continue
+            if (
+                target.is_whole_temporary
+                and life.first == position
+                and life.writes == [position]
+                and not any(position < w <= life.last for w in table[source.buffer].writes)
+            ):
+                aliases.merge(target, source, table)
+                continue
+        kept.append(call)
+    return kept
+
+
+def _is_plain_copy(call: Call) -> bool:
+    if call.kernel is not map_kernel or not call.arguments["formula"].is_copy:
+        return False
+    (source,), (target,) = call.arguments["operands"], call.arguments["outputs"]
+    return isinstance(source, Placeholder) and source.geometry == target.geometry
+
+
+def overwrite_dead_operands(
+    calls: Sequence[Call], keep: Iterable[Placeholder], aliases: Aliases
+) -> list[Call]:
+    """Let an entry-wise output take the memory of an operand that no later call reads."""
+    table = lifetimes(calls, map(aliases.resolve, keep))
+    rewritten = []
+    for position, call in enumerate(calls):
+        call = call.with_arrays(aliases.resolve)
+        for output in call.written() if call.kernel is map_kernel else ():
+            if not output.is_whole_temporary or table[output.buffer].first != position:
+                continue
+            for operand in call.arrays():
+                life = table[operand.buffer]
+                views = {a.identity for a in call.arrays() if a.buffer is operand.buffer}
+                if (
+                    life.first < position == life.last
+                    and position not in life.writes
+                    and operand.is_whole_temporary
+                    and operand.geometry == output.geometry
+                    and len(views) == 1
+                ):
+                    aliases.merge(output, operand, table)
+                    life.writes.append(position)
+                    break
+        rewritten.append(call.with_arrays(aliases.resolve))
+    return rewritten

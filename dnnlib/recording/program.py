@@ -1,0 +1,63 @@
+"""A recording, optimized and bound to memory: what a training step replays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from dnnlib.placeholder import Array, Placeholder
+from dnnlib.recording import passes
+from dnnlib.recording.fusion import fuse_entrywise
+from dnnlib.recording.placement import Arena, place
+from dnnlib.recording.tape import Recording
+
+
+class Program:
+    """Calling it replays the recording, and allocates nothing.
+
+    The caller fills the `inputs` before each replay and reads the `outputs` after it, both
+    through `array`. Every other temporary lives only as long as the calls need it.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        inputs: Iterable[Array] = (),
+        outputs: Iterable[Array] = (),
+        arena: Arena | None = None,
+    ) -> None:
+        self._aliases = aliases = passes.Aliases()
+        inputs = [recording.adopt(array) for array in inputs]
+        keep = inputs + [recording.adopt(array) for array in outputs]
+
+        calls = passes.drop_dead_calls(recording.calls, keep)
+        calls = passes.elide_copies(calls, keep, aliases)
+        calls = fuse_entrywise(calls, map(aliases.resolve, keep))
+        self.calls = passes.overwrite_dead_operands(calls, keep, aliases)
+
+        table = passes.lifetimes(self.calls, map(aliases.resolve, keep))
+        for array in inputs:
+            table[array.buffer].first = -1
+        self._offsets, self.nbytes = place(table)
+        self._memory = (arena or Arena()).reserve(self.nbytes)
+        self._tasks = [
+            call.kernel.prepare(call.with_arrays(self.array).arguments, call.backend)
+            for call in self.calls
+        ]
+
+    def __call__(self) -> None:
+        for task in self._tasks:
+            task()
+
+    def array(self, placeholder: Array) -> Array:
+        """The real array that a placeholder of the recording stands for."""
+        if not isinstance(placeholder, Placeholder):
+            return placeholder
+        view = self._aliases.resolve(placeholder)
+        if view.size == 0:
+            return np.empty(view.shape, view.dtype, order="F")
+        memory, start = view.buffer.storage, 0
+        if memory is None:
+            memory, start = self._memory, self._offsets[view.buffer]
+        return np.ndarray(view.shape, view.dtype, memory, start + view.offset, view.strides)

@@ -1,0 +1,105 @@
+"""The recording: a list of kernel calls on placeholders."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dnnlib.placeholder import Array, Buffer, Placeholder, address
+
+if TYPE_CHECKING:
+    from dnnlib.backend import Backend
+    from dnnlib.primitive import Kernel
+
+_active: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def active_recording() -> Recording | None:
+    return _active.get()
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a kernel. An argument is an array, a tuple of them, or any other value."""
+
+    kernel: Kernel
+    arguments: dict[str, Any]
+    backend: Backend
+    label: str
+
+    def arrays(self) -> list[Placeholder]:
+        return _placeholders(self.arguments.values())
+
+    def written(self) -> list[Placeholder]:
+        return _placeholders(v for k, v in self.arguments.items() if k in self.kernel.writes)
+
+    def with_arrays(self, convert: Callable[[Array], Array]) -> Call:
+        """The same call, with each array replaced by `convert(array)`."""
+
+        def visit(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return tuple(map(visit, value))
+            return convert(value) if isinstance(value, np.ndarray | Placeholder) else value
+
+        return replace(self, arguments={name: visit(v) for name, v in self.arguments.items()})
+
+
+def _placeholders(values: Iterable[Any]) -> list[Placeholder]:
+    found = []
+    for value in values:
+        if isinstance(value, Placeholder):
+            found.append(value)
+        elif type(value) is tuple:
+            found.extend(_placeholders(value))
+    return found
+
+
+class Recording:
+    """Inside `with Recording():`, kernels are noted instead of run, and arrays have no storage."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.label = ""
+        self._adopted: dict[int, Buffer] = {}
+
+    def __enter__(self) -> Recording:
+        self._token = _active.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _active.reset(self._token)
+
+    def note(self, kernel: Kernel, arguments: dict[str, Any], backend: Backend) -> None:
+        self.calls.append(Call(kernel, arguments, backend, self.label).with_arrays(self.adopt))
+
+    def adopt(self, array: Array) -> Placeholder:
+        """The placeholder of a real array. Views of one allocation get one buffer."""
+        if isinstance(array, Placeholder):
+            return array
+        owner = array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        if id(owner) not in self._adopted:
+            if not owner.flags.forc:
+                raise ValueError("cannot record a strided view of foreign memory; pass a copy")
+            storage = owner.reshape(-1, order="A").view(np.uint8)
+            self._adopted[id(owner)] = Buffer(owner.nbytes, storage)
+        offset = address(array) - address(owner) if array.size else 0
+        buffer, writeable = self._adopted[id(owner)], array.flags.writeable
+        return Placeholder(buffer, array.dtype, array.shape, array.strides, offset, writeable)
+
+
+@contextlib.contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Mark the calls recorded in this block, with a layer's name for example."""
+    recording = active_recording() or Recording()
+    outer, recording.label = recording.label, label
+    try:
+        yield
+    finally:
+        recording.label = outer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -37,6 +38,15 @@ def symbolic(array: Array) -> Array:
     """`array` itself, or its placeholder while recording, so that its values are out of reach."""
     recording = active_recording()
     return array if recording is None else recording.adopt(array)
+
+
+def read_only(array: Array) -> Array:
+    """A view that kernels refuse to write."""
+    if isinstance(array, Placeholder):
+        return dataclasses.replace(array, writeable=False)
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def same_view(a: Array, b: Array) -> bool:

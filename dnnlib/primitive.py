@@ -15,17 +15,20 @@ class Kernel:
     """A primitive. Its `definition` is plain array code; backends may have faster forms.
 
     `writes` names the arguments it changes. Without it, a kernel is taken to change all its
-    arrays and to have other effects too, so no pass ever drops it.
+    arrays and to have other effects too. No pass ever drops a kernel that `has_effects`.
     """
 
     def __init__(
-        self, definition: Callable[..., object], writes: Collection[str] | None = None
+        self,
+        definition: Callable[..., object],
+        writes: Collection[str] | None = None,
+        has_effects: bool = False,
     ) -> None:
         self.definition = definition
         self.name = definition.__name__.lstrip("_")
         self.parameters = tuple(inspect.signature(definition).parameters)
         self.writes = frozenset(self.parameters if writes is None else writes)
-        self.has_effects = writes is None
+        self.has_effects = has_effects or writes is None
         if unknown := self.writes.difference(self.parameters):
             raise ValueError(
                 f"kernel {self.name} has no parameter {min(unknown)!r} to write; "

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dnnlib.primitive import Kernel
 
 _active: ContextVar[Recording | None] = ContextVar("recording", default=None)
+_label: ContextVar[str] = ContextVar("label", default="")
 
 
 def active_recording() -> Recording | None:
@@ -64,7 +65,6 @@ class Recording:
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
-        self.label = ""
         self._adopted: dict[int, Buffer] = {}
 
     def __enter__(self) -> Recording:
@@ -75,7 +75,7 @@ class Recording:
         _active.reset(self._token)
 
     def note(self, kernel: Kernel, arguments: dict[str, Any], backend: Backend) -> None:
-        self.calls.append(Call(kernel, arguments, backend, self.label).with_arrays(self.adopt))
+        self.calls.append(Call(kernel, arguments, backend, _label.get()).with_arrays(self.adopt))
 
     def adopt(self, array: Array) -> Placeholder:
         """The placeholder of a real array. Views of one allocation get one buffer."""
@@ -94,12 +94,15 @@ class Recording:
         return Placeholder(buffer, array.dtype, array.shape, array.strides, offset, writeable)
 
 
+def current_label() -> str:
+    return _label.get()
+
+
 @contextlib.contextmanager
 def labelled(label: str) -> Iterator[None]:
-    """Mark the calls recorded in this block, with a layer's name for example."""
-    recording = active_recording() or Recording()
-    outer, recording.label = recording.label, label
+    """Mark the calls and messages of this block, with a layer's name for example."""
+    token = _label.set(label)
     try:
         yield
     finally:
-        recording.label = outer
+        _label.reset(token)

@@ -1,0 +1,182 @@
+"""Everything about a distributed matrix but its entries (`El::AbstractDistMatrix`)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from distmat.comm.communicator import Communicator
+from distmat.distribution import MD, STAR, Dist, Pair, cross_dims, layout_of
+from distmat.grid import Grid
+from distmat.layout import Box, Layout, box_shape
+from dnnlib.placeholder import Array
+
+
+class AbstractDistMatrix:
+    """Who owns what. All ranks agree on this, and no query communicates.
+
+    Elemental's "col" things describe how a column is spread, and so govern the *row* index:
+    row i lives on rank (i + col_align) mod col_stride of `col_comm`, and column j on rank
+    (j + row_align) mod row_stride of `row_comm`.
+    """
+
+    _grid: Grid
+    _dist: Pair
+    _shape: tuple[int, int]
+    _align: tuple[int, int]
+    _root: int
+
+    partial: Dist = STAR
+    """Unless STAR: the matrix is the sum, still to be taken, over the ranks this would spread over.
+
+    Copying a partial matrix into an ordinary one takes the sum, by the cheapest collective.
+    """
+
+    @property
+    def grid(self) -> Grid:
+        return self._grid
+
+    @property
+    def dist(self) -> Pair:
+        return self._dist
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._shape
+
+    @property
+    def height(self) -> int:
+        return self._shape[0]
+
+    @property
+    def width(self) -> int:
+        return self._shape[1]
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self._shape
+
+    @property
+    def col_align(self) -> int:
+        return self._align[0]
+
+    @property
+    def row_align(self) -> int:
+        return self._align[1]
+
+    @property
+    def root(self) -> int:
+        """The rank in `cross_comm` that holds the matrix. Only MD and CIRC have a choice."""
+        return self._root
+
+    @property
+    def layout(self) -> Layout:
+        mesh = self._grid.diagonal_mesh if MD in self._dist else self._grid.mesh
+        return layout_of(mesh, self._dist, self._align, self._root, self.partial)
+
+    @property
+    def participating(self) -> bool:
+        """False on ranks off the root, whose local matrix is 0 × 0."""
+        return self.layout.participates(self._grid.rank)
+
+    @property
+    def indices(self) -> Box:
+        """The global rows and columns of the local matrix, as two ranges."""
+        return self.layout.stored(self._shape, self._grid.rank)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return box_shape(self.indices)
+
+    @property
+    def global_rows(self) -> Array:
+        """The global row of each local one, as a column of integers for entry-wise functions."""
+        rows = self.indices[0]
+        return np.arange(rows.start, rows.stop, rows.step)[:, None]
+
+    @property
+    def global_cols(self) -> Array:
+        """The global column of each local one, as a row of integers."""
+        cols = self.indices[1]
+        return np.arange(cols.start, cols.stop, cols.step)[None, :]
+
+    @property
+    def col_stride(self) -> int:
+        return self._stride(0)
+
+    @property
+    def row_stride(self) -> int:
+        return self._stride(1)
+
+    @property
+    def col_shift(self) -> int:
+        """The first global row on this rank."""
+        return self.indices[0].start
+
+    @property
+    def row_shift(self) -> int:
+        """The first global column on this rank."""
+        return self.indices[1].start
+
+    def row_owner(self, i: int) -> int:
+        """The rank in `col_comm` that holds row i."""
+        return (i + self.col_align) % self.col_stride
+
+    def col_owner(self, j: int) -> int:
+        """The rank in `row_comm` that holds column j."""
+        return (j + self.row_align) % self.row_stride
+
+    def owner(self, i: int, j: int) -> int:
+        """The rank in `dist_comm` that holds entry (i, j)."""
+        return self.row_owner(i) + self.col_stride * self.col_owner(j)
+
+    def is_local(self, i: int, j: int) -> bool:
+        rows, cols = self.indices
+        return i in rows and j in cols
+
+    @property
+    def col_comm(self) -> Communicator:
+        """The ranks that share this rank's columns, and divide their rows."""
+        return self._grid.comm_over(self._dist[0].dims)
+
+    @property
+    def row_comm(self) -> Communicator:
+        """The ranks that share this rank's rows, and divide their columns."""
+        return self._grid.comm_over(self._dist[1].dims)
+
+    @property
+    def dist_comm(self) -> Communicator:
+        """Ranks that together hold one copy of the matrix."""
+        return self._grid.comm_over(self.layout.split_dims)
+
+    @property
+    def cross_comm(self) -> Communicator:
+        """The ranks among which `root` chooses."""
+        return self._grid.comm_over(cross_dims(self._dist))
+
+    @property
+    def redundant_comm(self) -> Communicator:
+        """The ranks that hold the same entries as this one."""
+        busy = self.layout.split_dims + cross_dims(self._dist)
+        return self._grid.comm_over(tuple(d for d in self.layout.mesh.dims if d not in busy))
+
+    def _stride(self, axis: int) -> int:
+        return self.layout.mesh.size(self._dist[axis].dims)
+
+    def _checked_align(self, axis: int, align: Any) -> int:
+        if not isinstance(align, int | np.integer) or not 0 <= align < self._stride(axis):
+            raise ValueError(
+                f"the {('col', 'row')[axis]} alignment of {self._dist[axis]} on a {self._grid} grid "
+                f"must be an integer from 0 to {self._stride(axis) - 1}, not {align!r}"
+            )
+        return int(align)
+
+    def _checked_root(self, root: Any) -> int:
+        count = self.layout.mesh.size(cross_dims(self._dist))
+        if not isinstance(root, int | np.integer) or not 0 <= root < count:
+            raise ValueError(
+                f"the root of {list(self._dist)} on a {self._grid} grid must be an integer "
+                f"from 0 to {count - 1}, not {root!r}"
+            )
+        return int(root)

@@ -1,0 +1,6 @@
+"""The one door for communication.
+
+Reading order: `communicator` is the interface and `collective` what passes through it; `mpi` and
+`simulated` are its transports; `world` starts the right one; `tracing` watches; `failure` makes
+sure that one rank's error ends them all.
+"""

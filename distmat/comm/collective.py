@@ -1,0 +1,77 @@
+"""A description of one collective, and what a transport must do with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from dnnlib.backend import Task
+from dnnlib.maps import Reduction
+from dnnlib.placeholder import Array
+
+if TYPE_CHECKING:
+    from distmat.comm.communicator import Communicator
+
+Op: TypeAlias = Literal[
+    "allreduce", "allgather", "alltoall", "reduce_scatter", "broadcast", "sendrecv", "barrier"
+]
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One rank's part in a collective. Counts are entries per member, in rank order."""
+
+    op: Op
+    comm: Communicator
+    reduction: Reduction | None = None
+    send_counts: tuple[int, ...] = ()
+    recv_counts: tuple[int, ...] = ()
+    source: int | None = None  # the root of a broadcast, or the sender in a sendrecv
+    destination: int | None = None
+
+    def traffic(self, send: Array, recv: Array) -> tuple[int, int]:
+        """Bytes sent to and received from other ranks, by a bandwidth-optimal algorithm."""
+        me, others, width = self.comm.rank, self.comm.size - 1, recv.dtype.itemsize
+        match self.op:
+            case "allreduce":  # a reduce-scatter, then an all-gather
+                return (2 * others * recv.nbytes // self.comm.size,) * 2
+            case "allgather":
+                return others * send.nbytes, recv.nbytes - send.nbytes
+            case "reduce_scatter":
+                return send.nbytes - recv.nbytes, others * recv.nbytes
+            case "alltoall":
+                own = self.send_counts[me] * width
+                return send.nbytes - own, recv.nbytes - own
+            case "broadcast":
+                return (others * send.nbytes, 0) if self.source == me else (0, recv.nbytes)
+            case _:
+                return (0, 0) if self.source == me else (send.nbytes, recv.nbytes)
+
+
+class Binding(NamedTuple):
+    """A collective tied to its buffers. `start` returns the function that waits for it."""
+
+    run: Task
+    start: Callable[[], Task]
+
+
+class Transport(Protocol):
+    def bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
+        """Prepare `collective` on flat buffers. `send` is `recv` for one that works in place."""
+
+    def allgather_object(self, comm: Communicator, value: Any) -> list[Any]:
+        """Every member's value, in rank order."""
+
+
+class NullTransport:
+    """For ranks that exist only in a plan: collectives can be recorded, but not run."""
+
+    def bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
+        return Binding(self._refuse, self._refuse)
+
+    def allgather_object(self, comm: Communicator, value: Any) -> list[Any]:
+        return list(self._refuse())
+
+    def _refuse(self) -> Any:
+        raise RuntimeError("these ranks are only planned; run under mpiexec or distmat.simulate")

@@ -1,0 +1,199 @@
+"""The communicator: a group of ranks, and the few collectives that everything is built from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+import dnnlib
+from distmat.comm.collective import Binding, Collective, Transport
+from distmat.comm.tracing import Event, active_traces
+from dnnlib.backend import Backend, Task
+from dnnlib.maps import REDUCTIONS, Reduction
+from dnnlib.memory import check_writable
+from dnnlib.placeholder import Array
+from dnnlib.primitive import Kernel
+from dnnlib.recording.tape import active_recording, current_label
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Communicator:
+    """An ordered group of ranks (Elemental's `mpi::Comm`). Making one sends nothing.
+
+    All members must call each collective, in the same order, on contiguous local arrays. With
+    `wait=False` it only starts, and the arrays are off limits until the request's `wait`.
+    Collectives are primitives: inside a recording they are noted, like any kernel.
+    """
+
+    transport: Transport = field(repr=False)
+    members: tuple[int, ...]  # as ranks of the world
+    rank: int
+    name: str = field(default="world", compare=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def subset(self, ranks: Sequence[int], name: str = "subset") -> Communicator:
+        """The communicator of these ranks, in this order. This rank must be among them."""
+        if self.rank not in ranks or len(set(ranks)) < len(ranks):
+            raise ValueError(f"ranks {list(ranks)} must be distinct, and include {self.rank}")
+        if min(ranks) < 0 or max(ranks) >= self.size:
+            raise ValueError(f"ranks {list(ranks)} must lie between 0 and {self.size - 1}")
+        members = tuple(self.members[rank] for rank in ranks)
+        return Communicator(self.transport, members, ranks.index(self.rank), name)
+
+    def split(self, color: int, key: int = 0) -> Communicator:
+        """The ranks that pass the same `color`, ordered by `key` (`MPI_Comm_split`)."""
+        choices = self.allgather_object((color, key))
+        alike = [rank for rank, choice in enumerate(choices) if choice[0] == color]
+        return self.subset(sorted(alike, key=lambda rank: choices[rank][1]), "split")
+
+    def allreduce(
+        self, send: Array, recv: Array | None = None, op: Reduction = "sum", wait: bool = True
+    ) -> Request:
+        """Every member gets the sum, max or min of all `send`s, in place without `recv`."""
+        if op not in REDUCTIONS:
+            raise ValueError(f"unknown reduction {op!r}; choose from {', '.join(REDUCTIONS)}")
+        recv = send if recv is None else recv
+        return _post(Collective("allreduce", self, op), send, recv, (send.size,) * 2, wait)
+
+    def reduce_scatter(
+        self, send: Array, recv: Array, counts: Sequence[int], wait: bool = True
+    ) -> Request:
+        """Member q gets the sum of everyone's q-th piece, which has `counts[q]` entries."""
+        collective = Collective("reduce_scatter", self, "sum", send_counts=self._counts(counts))
+        return _post(collective, send, recv, (sum(counts), counts[self.rank]), wait)
+
+    def allgather(
+        self, send: Array, recv: Array, counts: Sequence[int], wait: bool = True
+    ) -> Request:
+        """Every member gets all `send`s end to end. The adjoint of `reduce_scatter`."""
+        collective = Collective("allgather", self, recv_counts=self._counts(counts))
+        return _post(collective, send, recv, (counts[self.rank], sum(counts)), wait)
+
+    def alltoall(
+        self,
+        send: Array,
+        recv: Array,
+        send_counts: Sequence[int],
+        recv_counts: Sequence[int],
+        wait: bool = True,
+    ) -> Request:
+        """Member q gets everyone's q-th piece, end to end."""
+        sent, received = self._counts(send_counts), self._counts(recv_counts)
+        collective = Collective("alltoall", self, send_counts=sent, recv_counts=received)
+        return _post(collective, send, recv, (sum(sent), sum(received)), wait)
+
+    def sendrecv(
+        self, send: Array, destination: int, recv: Array, source: int, wait: bool = True
+    ) -> Request:
+        """A permutation: every member sends to one, and receives from one."""
+        source, destination = self._member(source), self._member(destination)
+        collective = Collective("sendrecv", self, source=source, destination=destination)
+        return _post(collective, send, recv, (send.size, recv.size), wait)
+
+    def broadcast(self, array: Array, root: int = 0, wait: bool = True) -> Request:
+        """Every member's array becomes the root's."""
+        collective = Collective("broadcast", self, source=self._member(root))
+        return _post(collective, array, array, (array.size,) * 2, wait)
+
+    def barrier(self) -> None:
+        nothing = np.empty(0, np.uint8)
+        _post(Collective("barrier", self), nothing, nothing, (0, 0), wait=True)
+
+    def allgather_object(self, value: T) -> list[T]:
+        """Every member's small Python value. For set-up and verdicts, never inside a step."""
+        if active_recording() is not None:
+            raise RuntimeError("Python values cannot be exchanged in a recorded step; use arrays")
+        return [value] if self.size == 1 else self.transport.allgather_object(self, value)
+
+    def _counts(self, counts: Sequence[int]) -> tuple[int, ...]:
+        if len(counts) != self.size or min(counts) < 0:
+            raise ValueError(f"expected {self.size} counts, none negative, not {list(counts)}")
+        return tuple(counts)
+
+    def _member(self, rank: int) -> int:
+        if not 0 <= rank < self.size:
+            raise ValueError(f"rank {rank} is not one of the {self.size} ranks of {self.name}")
+        return rank
+
+
+class Request:
+    """A collective that has been started."""
+
+    def __init__(self, buffers: tuple[Array, ...] = ()) -> None:
+        self._buffers = buffers
+        self.complete: Task = lambda: None
+
+    def wait(self) -> None:
+        buffers, self._buffers = self._buffers, ()
+        if buffers:
+            _wait(self, *buffers)
+
+
+def _post(
+    collective: Collective, send: Array, recv: Array, sizes: tuple[int, int], wait: bool
+) -> Request:
+    if (send.size, recv.size) != sizes or send.dtype != recv.dtype:
+        raise ValueError(
+            f"{collective.op} needs buffers of one dtype with {sizes[0]} and {sizes[1]} entries, "
+            f"not {send.size} {send.dtype} and {recv.size} {recv.dtype}"
+        )
+    check_writable(recv, f"the receive buffer of {collective.op}")
+    in_place = send is recv
+    recv = _flat(recv)
+    send = recv if in_place else _flat(send)
+    if collective.comm.size == 1:
+        if not in_place:
+            dnnlib.copy(send, recv)
+        return Request()
+    request = None if wait else Request((send, recv))
+    _start(collective, None if in_place else send, recv, request, current_label())
+    return request or Request()
+
+
+def _flat(array: Array) -> Array:
+    if not array.flags.forc:
+        raise ValueError("a collective needs contiguous arrays; pass a copy of this view")
+    return array.reshape(-1, order="A")
+
+
+def _bind(
+    collective: Collective, send: Array | None, recv: Array, request: Request | None, label: str
+) -> Task:
+    send = recv if send is None else send
+    comm = collective.comm
+    binding: Binding = comm.transport.bind(collective, send, recv)
+    event = Event(collective.op, comm.name, comm.size, *collective.traffic(send, recv), label)
+
+    def task() -> None:
+        for trace in active_traces.get():
+            trace.events.append(event)
+        if request is None:
+            binding.run()
+        else:
+            request.complete = binding.start()
+
+    return task
+
+
+class _Start(Kernel):
+    """The transport, not a backend, turns this kernel into a task."""
+
+    def prepare(self, arguments: dict[str, Any], backend: str | Backend | None) -> Task:
+        return _bind(**arguments)
+
+
+def _complete(request: Request, send: Array, recv: Array) -> None:
+    """Naming the buffers here keeps them alive in a recording until the message has arrived."""
+    request.complete()
+
+
+_start = _Start(_bind, writes=["recv"], has_effects=True)
+_wait = Kernel(_complete, writes=["recv"], has_effects=True)

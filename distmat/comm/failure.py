@@ -1,0 +1,113 @@
+"""Ending the whole job when one rank fails. Left alone, the others would wait for it forever."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+import traceback
+from types import TracebackType
+from typing import Any, NoReturn
+
+from distmat.comm.launcher import announced_job
+
+TAG = 32767
+"""The highest tag that every MPI allows, where users' own messages are least likely to be."""
+
+_LISTENING = 0.25  # seconds in which a failing rank may hear that a lower one has failed too
+_PATIENCE = 3  # seconds before a failing rank gives up on any other
+
+
+def install() -> None:
+    """Make an uncaught exception end the job."""
+    sys.excepthook = _on_uncaught
+
+
+def install_if_launched() -> None:
+    """Cover errors that come before MPI starts, too."""
+    if (job := announced_job()) and job.size > 1:
+        install()
+
+
+def _on_uncaught(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+    if isinstance(error, KeyboardInterrupt):
+        abort("", 130)
+    abort("".join(traceback.format_exception(error)))
+
+
+def abort(report: str, status: int = 1) -> NoReturn:
+    """Print `report` with this rank's number, and end every rank.
+
+    When several fail together, as all do on a bad model, only the lowest prints.
+    """
+    job = announced_job()
+    rank, size = (job.rank, job.size) if job else (0, 1)
+
+    def speak() -> None:
+        sys.stdout.flush()
+        if report:
+            sys.stderr.write(f"Rank {rank} of {size} failed; stopping the job.\n{report}")
+            sys.stderr.flush()
+
+    starting = not _mpi_is_running()
+    if starting and ("mpi4py.MPI" in sys.modules or not _start_mpi_in_time(speak)):
+        speak()
+        os._exit(status)
+    from distmat.comm.mpi import MPI, unlink_shared_memory
+
+    unlink_shared_memory()
+    comm = MPI.COMM_WORLD
+    rank, size = comm.Get_rank(), comm.Get_size()
+    if _lower_rank_failed(comm):
+        sys.stdout.flush()
+        time.sleep(_PATIENCE)
+    speak()
+    if size == 1:
+        os._exit(status)
+    time.sleep(_LISTENING)  # the launcher drops output that it has not forwarded yet
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own notice would only bury the report
+    comm.Abort(status)
+    os._exit(status)
+
+
+def _mpi_is_running() -> bool:
+    module = sys.modules.get("mpi4py.MPI")
+    return module is not None and module.Is_initialized() and not module.Is_finalized()
+
+
+def _start_mpi_in_time(speak: Any) -> bool:
+    """Other ranks may be waiting for this one in `MPI_Init`; only MPI can end them tidily.
+
+    If they do not come, a timer thread speaks and kills this rank, and the launcher the rest.
+    """
+    import threading
+
+    def give_up() -> None:
+        speak()
+        time.sleep(_LISTENING)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    timer = threading.Timer(_PATIENCE, give_up)
+    timer.start()
+    try:
+        import distmat.comm.mpi  # noqa: F401
+    except Exception:
+        return False
+    finally:
+        timer.cancel()
+    return True
+
+
+def _lower_rank_failed(comm: Any) -> bool:
+    deadline = time.monotonic() + (_LISTENING if comm.Get_rank() else 0)
+    announced = False
+    while not comm.Iprobe(tag=TAG):
+        if time.monotonic() >= deadline:
+            if announced:
+                return False
+            for higher in range(comm.Get_rank() + 1, comm.Get_size()):
+                comm.Isend(b"", higher, TAG).Free()
+            announced, deadline = True, deadline + _LISTENING
+        time.sleep(0.01)
+    return True

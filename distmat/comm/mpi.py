@@ -1,0 +1,149 @@
+"""The MPI transport, through mpi4py's buffer calls. Importing this module starts MPI."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import signal
+import threading
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from distmat.comm import failure
+from distmat.comm.collective import Binding, Collective
+from distmat.comm.communicator import Communicator
+from distmat.comm.launcher import LOCAL_TRANSPORTS, announced_job
+from dnnlib.backend import Task
+from dnnlib.placeholder import Array
+from dnnlib.threads import share_cores, usable_cores
+
+if (_job := announced_job()) and _job.on_one_node:
+    for _name, _value in LOCAL_TRANSPORTS.items():
+        os.environ.setdefault(_name, _value)
+
+from mpi4py import MPI
+
+_OPS = {"sum": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
+_BOOLEAN_OPS = {"sum": MPI.LOR, "max": MPI.LOR, "min": MPI.LAND}
+
+
+class MpiTransport:
+    """Keeps one MPI communicator per group of ranks, however many grids use that group.
+
+    Each is made by its members alone at their first collective, so making a grid sends nothing.
+    Ours never mix their messages with the user's own on `COMM_WORLD`.
+    """
+
+    def __init__(self) -> None:
+        self._comms: dict[tuple[int, ...], MPI.Intracomm] = {}
+
+    def _mpi_comm(self, comm: Communicator) -> MPI.Intracomm:
+        if comm.members not in self._comms:
+            group = _world_group().Incl(comm.members)
+            self._comms[comm.members] = MPI.COMM_WORLD.Create_group(group, tag=failure.TAG - 1)
+            group.Free()
+        return self._comms[comm.members]
+
+    def allgather_object(self, comm: Communicator, value: Any) -> list[Any]:
+        return self._mpi_comm(comm).allgather(value)
+
+    def bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
+        if MPI.VERSION < 4 and max(send.size, recv.size) >= 2**31:
+            raise OverflowError("a message of 2³¹ entries or more needs an MPI 4 library")
+        comm = self._mpi_comm(collective.comm)
+        name, arguments = _mpi_call(collective, send, recv)
+
+        def start() -> Task:
+            if name == "Sendrecv":
+                outgoing, destination, _, incoming, source = arguments
+                requests = [comm.Irecv(incoming, source), comm.Isend(outgoing, destination)]
+                return partial(MPI.Request.Waitall, requests)
+            wait: Task = getattr(comm, "I" + name.lower())(*arguments).Wait
+            return wait
+
+        return Binding(partial(getattr(comm, name), *arguments), start)
+
+
+def _mpi_call(c: Collective, send: Array, recv: Array) -> tuple[str, tuple[Any, ...]]:
+    """The name and arguments of the blocking mpi4py method."""
+    datatype = MPI.Datatype.fromcode(recv.dtype.char)
+    op = (_BOOLEAN_OPS if recv.dtype.kind == "b" else _OPS)[c.reduction or "sum"]
+
+    def message(array: Array, counts: tuple[int, ...] = ()) -> list[Any]:
+        memory = MPI.buffer.frombuffer(array)
+        if not counts:
+            return [memory, array.size, datatype]
+        return [memory, (counts, [0, *itertools.accumulate(counts[:-1])]), datatype]
+
+    match c.op:
+        case "allreduce":
+            return "Allreduce", (MPI.IN_PLACE if send is recv else message(send), message(recv), op)
+        case "reduce_scatter":
+            return "Reduce_scatter", (message(send), message(recv), c.send_counts, op)
+        case "allgather":
+            return "Allgatherv", (message(send), message(recv, c.recv_counts))
+        case "alltoall":
+            return "Alltoallv", (message(send, c.send_counts), message(recv, c.recv_counts))
+        case "sendrecv":
+            return "Sendrecv", (message(send), c.destination, 0, message(recv), c.source)
+        case "broadcast":
+            return "Bcast", (message(recv), c.source)
+        case "barrier":
+            return "Barrier", ()
+
+
+@cache
+def _world_group() -> MPI.Group:
+    return MPI.COMM_WORLD.Get_group()
+
+
+@cache
+def start() -> Communicator:
+    """Join the job. Local, but for one exchange among a node's ranks to divide its cores."""
+    size, job = MPI.COMM_WORLD.Get_size(), announced_job()
+    if job is not None and job.size > 1 and size == 1:
+        raise RuntimeError(
+            f"{job.launcher} started {job.size} processes, but this one is alone in its MPI world, "
+            f"so each would do the whole job by itself. The launcher belongs to another MPI than "
+            f"the library in use ({library()}). Start the job with `deuteron run -n {job.size}` or "
+            "this environment's own mpiexec; or, to use the system's MPI, `pip uninstall mpich`."
+        )
+    if size > 1:
+        failure.install()
+        unlink_shared_memory()
+        if threading.current_thread() is threading.main_thread():
+            _let_interrupts_kill()
+        node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+        share_cores(node.allgather(usable_cores()))
+        node.Free()
+    return Communicator(MpiTransport(), tuple(range(size)), MPI.COMM_WORLD.Get_rank())
+
+
+def wrap(comm: MPI.Intracomm) -> Communicator:
+    """Our communicator over the ranks of an mpi4py one."""
+    if comm == MPI.COMM_NULL:
+        raise ValueError("this rank is not in the communicator; use it on its members only")
+    group = comm.Get_group()
+    members = group.Translate_ranks(None, _world_group())
+    group.Free()
+    return start().subset(members, "world" if comm == MPI.COMM_WORLD else "user")
+
+
+def library() -> str:
+    return " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split())
+
+
+def unlink_shared_memory() -> None:
+    """MPICH removes its segment only on a clean exit. Once mapped, it needs no name."""
+    with contextlib.suppress(OSError):
+        for mapping in Path("/proc/self/maps").read_text().splitlines():
+            if (name := mapping.split()[-1]).startswith("/dev/shm/mpich_shm_"):
+                Path(name).unlink(missing_ok=True)
+
+
+def _let_interrupts_kill() -> None:
+    """Python's handler for Ctrl-C cannot run while a rank waits inside MPI."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)

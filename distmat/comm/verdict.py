@@ -1,0 +1,31 @@
+"""Turning an error that only some ranks can see into the same error on all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Iterator
+
+from distmat.comm.communicator import Communicator
+
+
+@contextlib.contextmanager
+def failing_together(comm: Communicator) -> Iterator[None]:
+    """If the block raises on any rank, it raises on all. The block itself must not communicate."""
+    try:
+        yield
+    except Exception as error:
+        comm.allgather_object(_portable(error))
+        raise
+    for rank, failure in enumerate(comm.allgather_object(None)):
+        if failure is not None:
+            failure.add_note(f"Raised on rank {rank}.")
+            raise failure
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        twin: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return twin

@@ -1,0 +1,131 @@
+"""Entry-wise functions of distributed matrices, and their reductions along an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+import dnnlib
+from distmat.distribution import CIRC, MD, STAR, VC, Pair
+from distmat.elemental import ElementalMatrix
+from distmat.redistribution import Matrix, read_proxy, require_one_grid
+from dnnlib.expression import Function
+from dnnlib.maps import Reduction, neutral_element
+from dnnlib.memory import overlap, same_view
+from dnnlib.placeholder import Array
+
+
+def entrywise_map(
+    function: Function, *operands: Any, out: ElementalMatrix | Sequence[ElementalMatrix]
+) -> None:
+    """out = function(*operands), entry by entry (`El::EntrywiseMap`), traced as in `dnnlib.fn`.
+
+    An operand is a matrix of the output's shape, a single row or column to broadcast, a number,
+    or a local array such as `out.global_rows`. Matrices are first brought to the output's
+    distribution, which costs nothing if they are in it.
+    """
+    outputs = list(out) if isinstance(out, tuple | list) else [out]
+    require_one_grid("entrywise_map", *outputs)
+    model = outputs[0]
+    for output in outputs:
+        output.require_writable("write to")
+        if output.shape != model.shape or output.layout != model.layout:
+            raise ValueError(f"outputs must have one shape and distribution: {model} and {output}")
+    targets = [output.local for output in outputs]
+    arrays = [_apart_from(targets, x) for x in _local_operands(model, operands)]
+    dnnlib.entrywise(function, *arrays, out=targets, backend=model.backend)
+
+
+def partial_sums(
+    function: Function, a: Matrix, *others: Any, axis: int, dtype: DTypeLike | None = None
+) -> Matrix:
+    """Each rank's own sums of function(a, *others) down the columns (axis 0) or along the rows.
+
+    The result is partial over whatever splits that axis. Nothing is sent until it is copied, so
+    the sum can be taken by the collective that suits its destination, or later.
+    """
+    return _local_reduce(function, a, others, axis, "sum", dtype)
+
+
+def reduce(
+    function: Function,
+    a: Matrix,
+    *others: Any,
+    axis: int,
+    op: Reduction = "sum",
+    dtype: DTypeLike | None = None,
+) -> Matrix:
+    """The sum, max or min of function(a, *others) down each column (axis 0) or along each row.
+
+    One all-reduce. From [MC,MR], axis 0 gives one row in [STAR,MR]: every rank has the results
+    for its own columns.
+    """
+    result = _local_reduce(function, a, others, axis, op, dtype)
+    comm, result.partial = a.grid.comm_over(result.partial.dims), STAR
+    comm.allreduce(result.local, op=op)
+    return result
+
+
+def _local_reduce(
+    function: Function,
+    a: Matrix,
+    others: Sequence[Any],
+    axis: int,
+    op: Reduction,
+    dtype: DTypeLike | None,
+) -> Matrix:
+    if axis not in (0, 1):
+        raise ValueError(f"axis must be 0 (down the columns) or 1 (along the rows), not {axis!r}")
+    if a.partial is not STAR:
+        a = read_proxy(a, a.dist)
+    arrays = _local_operands(a, (a, *others))
+    shape = (1, a.width) if axis == 0 else (a.height, 1)
+    # With no replicas to count twice, ranks off the root can add the neutral element.
+    everywhere = CIRC in a.dist or a.dist[axis] is MD
+    result = a.like((STAR, STAR) if everywhere else _whole_along(a.dist, [axis]), shape, dtype)
+    result.partial = VC if everywhere else a.dist[axis]
+    if a.participating:
+        dnnlib.reduce(function, *arrays, out=result.local, op=op, backend=a.backend)
+    else:
+        dnnlib.fill(result.local, neutral_element(op, result.dtype), a.backend)
+    return result
+
+
+def _whole_along(dist: Pair, axes: Sequence[int]) -> Pair:
+    if CIRC in dist:
+        return dist
+    return (STAR if 0 in axes else dist[0], STAR if 1 in axes else dist[1])
+
+
+def _local_operands(model: ElementalMatrix, operands: Sequence[Any]) -> list[Any]:
+    matrices = [x for x in operands if isinstance(x, ElementalMatrix)]
+    require_one_grid("an entry-wise operation", model, *matrices)
+    for matrix in matrices:
+        if any(n not in (1, m) for n, m in zip(matrix.shape, model.shape, strict=True)):
+            raise ValueError(
+                f"a {matrix.height}×{matrix.width} matrix does not fit one of "
+                f"{model.height}×{model.width}; each size must be equal, or 1 to broadcast"
+            )
+    return [_local(model, x) if isinstance(x, ElementalMatrix) else x for x in operands]
+
+
+def _local(model: ElementalMatrix, matrix: ElementalMatrix) -> Array:
+    broadcast = [axis for axis in (0, 1) if matrix.shape[axis] != model.shape[axis]]
+    dist = _whole_along(model.dist, broadcast)
+    if matrix.partial is model.partial is STAR and (matrix.dist, matrix.layout) == (dist, model.layout):
+        return matrix.local
+    local = read_proxy(matrix, dist, aligned_with=model).local
+    return local if model.participating else local[:0, :0]
+
+
+def _apart_from(targets: Sequence[Array], operand: Any) -> Any:
+    """A copy of an operand that the outputs would overwrite before it is read."""
+    if not hasattr(operand, "strides") or not operand.ndim:
+        return operand
+    if not any(overlap(operand, t) and not same_view(operand, t) for t in targets):
+        return operand
+    duplicate = dnnlib.empty(operand.shape, operand.dtype)
+    dnnlib.copy(operand, duplicate)
+    return duplicate

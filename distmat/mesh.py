@@ -1,0 +1,63 @@
+"""A mesh: ranks arranged along named dimensions. Pure arithmetic, with no communication."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+Dims: TypeAlias = tuple[str, ...]
+"""Some dimensions of a mesh. Together they count like digits, the first one fastest."""
+
+_COMBINED = {(): "STAR", ("MC", "MR"): "VC", ("MR", "MC"): "VR"}
+
+
+def dims_name(dims: Dims) -> str:
+    """Elemental's name for a list of dimensions."""
+    return _COMBINED.get(dims, "×".join(dims))
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """`ranks` lists the rank at every point, with the first dimension running fastest."""
+
+    dims: Dims
+    shape: tuple[int, ...]
+    ranks: tuple[int, ...]
+
+    def size(self, dims: Iterable[str]) -> int:
+        return math.prod(self._extents[dim] for dim in dims)
+
+    def index(self, rank: int, dims: Dims) -> int:
+        """Where `rank` stands among the ranks that differ from it only along `dims`."""
+        point, index = self._points[rank], 0
+        for dim in reversed(dims):
+            extent = self._extents[dim]
+            index = index * extent + point // self._steps[dim] % extent
+        return index
+
+    def group(self, rank: int, dims: Dims) -> tuple[int, ...]:
+        """The ranks that differ from `rank` only along `dims`, in the order of `index`."""
+        corner = self._points[rank] - sum(self.index(rank, (d,)) * self._steps[d] for d in dims)
+        points = [corner]
+        for dim in dims:
+            step = self._steps[dim]
+            points = [point + k * step for k in range(self._extents[dim]) for point in points]
+        return tuple(self.ranks[point] for point in points)
+
+    @cached_property
+    def _extents(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.shape, strict=True))
+
+    @cached_property
+    def _steps(self) -> dict[str, int]:
+        return {dim: math.prod(self.shape[:k]) for k, dim in enumerate(self.dims)}
+
+    @cached_property
+    def _points(self) -> dict[int, int]:
+        return {rank: point for point, rank in enumerate(self.ranks)}
+
+    def __hash__(self) -> int:
+        return hash((self.dims, self.shape))  # hashing thousands of ranks would slow every plan

@@ -1,0 +1,184 @@
+"""Carrying out a route on local arrays: pack, one collective, unpack."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+import dnnlib
+from distmat.comm.communicator import Communicator, Request
+from distmat.layout import Box, Layout, box_shape, intersect, locate
+from distmat.planner import Move, plan
+from dnnlib.placeholder import Array
+
+Steps: TypeAlias = Iterator[Request]
+"""Work that pauses after starting each collective, and goes on once that has been waited for."""
+
+
+class _Schedule(NamedTuple):
+    """For each rank of a move's group, the slices of the local arrays that go to and from it."""
+
+    group: tuple[int, ...]
+    outgoing: list[tuple[slice, ...]]
+    incoming: list[tuple[slice, ...]]
+
+
+def transfer(
+    comm: Communicator,
+    shape: tuple[int, ...],
+    layouts: tuple[Layout, Layout],
+    source: Array,
+    target: Array,
+    wait: bool,
+) -> Steps:
+    """Move an array of global `shape` between two layouts on the ranks of `comm`."""
+    moves = plan(*layouts)
+    if not moves or 0 in shape:
+        if 0 not in shape:
+            dnnlib.copy(source, target)
+        return
+    for move in moves:
+        local_shape = box_shape(move.target.stored(shape, comm.rank))
+        result = target if move is moves[-1] else dnnlib.empty(local_shape, source.dtype)
+        if move.kind == "general" or move.source.participates(comm.rank):
+            schedule = _schedule(move, shape, comm.rank)
+            group = comm.subset(schedule.group, move.comm_name)
+            yield from _MOVES[move.kind](group, move, schedule, source, result, wait)
+        source = result
+
+
+@lru_cache(maxsize=4096)
+def _schedule(move: Move, shape: tuple[int, ...], me: int) -> _Schedule:
+    source, target = move.source, move.target
+    group = source.mesh.group(me, move.dims)
+    nothing = tuple(range(0) for _ in shape)
+
+    def passing(sender: int, receiver: int) -> Box:
+        """Of several replicas, the one that matches the receiver's position sends."""
+        copies = source.redundant_dims
+        if source.mesh.index(sender, copies) != source.mesh.index(receiver, copies):
+            return nothing
+        return intersect(source.owned(shape, sender), target.stored(shape, receiver))
+
+    held, wanted = source.stored(shape, me), target.stored(shape, me)
+    outgoing = [locate(passing(me, peer), held) for peer in group]
+    return _Schedule(group, outgoing, [locate(passing(peer, me), wanted) for peer in group])
+
+
+def _filter(
+    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
+) -> Steps:
+    """Keep a part of what is here already. The adjoint of an all-gather of replicas."""
+    dnnlib.copy(source[schedule.outgoing[0]], target[schedule.incoming[0]])
+    yield from ()
+
+
+def _all_gather(
+    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
+) -> Steps:
+    places = [target[slices] for slices in schedule.incoming]
+    inbox = _Inbox(places, source)
+    yield comm.allgather(_pack([source]), inbox.buffer, _sizes(places), wait)
+    inbox.unpack()
+
+
+def _reduce_scatter(
+    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
+) -> Steps:
+    pieces = [source[slices] for slices in schedule.outgoing]
+    inbox = _Inbox([target], source)
+    yield comm.reduce_scatter(_pack(pieces), inbox.buffer, _sizes(pieces), wait)
+    inbox.unpack()
+
+
+def _all_reduce(
+    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
+) -> Steps:
+    inbox = _Inbox([target], source)
+    yield comm.allreduce(_pack([source]), inbox.buffer, wait=wait)
+    inbox.unpack()
+
+
+def _all_to_all(
+    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
+) -> Steps:
+    pieces = [source[slices] for slices in schedule.outgoing]
+    places = [target[slices] for slices in schedule.incoming]
+    # What stays on this rank goes straight to its place.
+    kept, home = pieces[comm.rank], places[comm.rank]
+    pieces[comm.rank], places[comm.rank] = kept[:0], home[:0]
+    inbox = _Inbox(places, source)
+    yield comm.alltoall(_pack(pieces), inbox.buffer, _sizes(pieces), _sizes(places), wait)
+    inbox.unpack((kept, home))
+
+
+def _permute(
+    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
+) -> Steps:
+    """Both layouts have the same shards, on other ranks."""
+    have, want = (_shards(layout, schedule.group) for layout in (move.source, move.target))
+    to, origin = want.index(have[comm.rank]), have.index(want[comm.rank])
+    inbox = _Inbox([target], source)
+    yield comm.sendrecv(_pack([source]), to, inbox.buffer, origin, wait)
+    inbox.unpack()
+
+
+@lru_cache(maxsize=1024)
+def _shards(layout: Layout, group: tuple[int, ...]) -> list[Box]:
+    """A label for each rank's shard, even an empty one: its part of an array with room for all."""
+    return [layout.owned([len(layout.mesh.ranks)] * len(layout.axes), rank) for rank in group]
+
+
+_MOVES: dict[str, Callable[[Communicator, Move, _Schedule, Array, Array, bool], Steps]] = {
+    "filter": _filter,
+    "all-gather": _all_gather,
+    "reduce-scatter": _reduce_scatter,
+    "all-reduce": _all_reduce,
+    "permute": _permute,
+    "all-to-all": _all_to_all,
+    "halo exchange": _all_to_all,
+    "general": _all_to_all,
+}
+
+
+def _sizes(pieces: Sequence[Array]) -> list[int]:
+    return [piece.size for piece in pieces]
+
+
+def _slots(buffer: Array, pieces: Sequence[Array]) -> list[Array]:
+    """Views of a flat buffer, end to end, with the shapes of `pieces`."""
+    stops = itertools.accumulate(_sizes(pieces))
+    return [
+        buffer[stop - math.prod(piece.shape) : stop].reshape(piece.shape, order="F")
+        for piece, stop in zip(pieces, stops, strict=True)
+    ]
+
+
+def _pack(pieces: Sequence[Array]) -> Array:
+    """The pieces end to end, each column-major. One that is so already is not copied."""
+    filled = [piece for piece in pieces if piece.size]
+    if len(filled) == 1 and filled[0].flags.f_contiguous:
+        return filled[0]
+    buffer = dnnlib.empty([sum(_sizes(filled))], pieces[0].dtype)
+    for piece, slot in zip(filled, _slots(buffer, filled), strict=True):
+        dnnlib.copy(piece, slot)
+    return buffer
+
+
+class _Inbox:
+    """A receive buffer for the views `places`: the place itself, if it is one and contiguous."""
+
+    def __init__(self, places: Sequence[Array], like: Array) -> None:
+        filled = [place for place in places if place.size]
+        if len(filled) == 1 and filled[0].flags.f_contiguous and filled[0].dtype == like.dtype:
+            self.buffer, self._copies = filled[0], []
+        else:
+            self.buffer = dnnlib.empty([sum(_sizes(filled))], like.dtype)
+            self._copies = list(zip(_slots(self.buffer, filled), filled, strict=True))
+
+    def unpack(self, *also: tuple[Array, Array]) -> None:
+        for piece, place in (*self._copies, *also):
+            dnnlib.copy(piece, place)

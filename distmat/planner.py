@@ -1,0 +1,170 @@
+"""One planner for every redistribution, in place of Elemental's route for each pair.
+
+Let U be the mesh dimensions that split the array in either layout. Every route is a part of::
+
+    source ─filter or reduce-scatter→ A ─all-reduce→ ─all-to-all or permute→ B ─all-gather→ target
+
+where A is the source split further until it uses all of U, and B likewise the target. A rank's
+share of A is part of its source and its share of B part of its target, so no step in between
+holds more than the two ends do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+from distmat.layout import WHOLE, Blocks, Cyclic, Layout, Split, box_size, intersect
+from distmat.mesh import Dims, Mesh, dims_name
+
+Kind: TypeAlias = Literal[
+    "filter",
+    "reduce-scatter",
+    "all-reduce",
+    "all-to-all",
+    "permute",
+    "halo exchange",
+    "general",
+    "all-gather",
+]
+
+
+@dataclass(frozen=True)
+class Move:
+    """One step of a route: at most one collective, among ranks that differ along `dims`."""
+
+    kind: Kind
+    source: Layout
+    target: Layout
+    dims: Dims = ()
+
+    @property
+    def comm_name(self) -> str:
+        return "all" if self.kind == "general" else dims_name(self.dims)
+
+    def words(self, shape: Sequence[int], rank: int) -> int:
+        """The entries that `rank` receives from other ranks."""
+        count, wanted = self.source.mesh.size(self.dims), self.target.stored(shape, rank)
+        if self.kind == "reduce-scatter":
+            return (count - 1) * box_size(wanted)
+        if self.kind == "all-reduce":
+            return 2 * (count - 1) * box_size(wanted) // count
+        return box_size(wanted) - box_size(intersect(wanted, self.source.owned(shape, rank)))
+
+
+@dataclass(frozen=True)
+class Route:
+    """The moves from one layout to another for an array of one shape. Print it to see them."""
+
+    source: Layout
+    target: Layout
+    shape: tuple[int, ...]
+
+    @property
+    def moves(self) -> tuple[Move, ...]:
+        return plan(self.source, self.target)
+
+    @property
+    def words(self) -> int:
+        """The cost: the entries that the busiest rank of each move receives."""
+        return sum(map(self._most_words, self.moves))
+
+    def _most_words(self, move: Move) -> int:
+        return max(move.words(self.shape, rank) for rank in self.source.mesh.ranks)
+
+    def __str__(self) -> str:
+        size = "×".join(map(str, self.shape))
+        lines = [f"{self.source} → {self.target}, {size}: {self.words} words per rank"]
+        for move in self.moves:
+            cost = f"on {move.comm_name}, {self._most_words(move)} words" if move.dims else "local"
+            reached = self.target if move is self.moves[-1] else move.target
+            lines.append(f"  {move.kind} to {reached}: {cost}")
+        return "\n".join(lines)
+
+
+@lru_cache(maxsize=4096)
+def plan(source: Layout, target: Layout) -> tuple[Move, ...]:
+    """The moves from `source` to `target`; none if both put every entry in the same place."""
+    source, target = source.simplified(), target.simplified()
+    if target.partial and (source.mesh != target.mesh or set(target.partial) - set(source.partial)):
+        raise ValueError(f"cannot turn {source} into {target}: a sum cannot be made partial again")
+    if len(source.mesh.ranks) == 1:
+        return ()
+    if source.mesh == target.mesh and source.root == target.root:
+        scattered = _refine(source, target.split_dims, like=target)
+        gathered = _refine(target, source.split_dims, like=source)
+    else:
+        scattered = _refine(source, source.partial, like=source)
+        # A lone sender should not send to every replica: spread the data, then all-gather.
+        spread = () if source.redundant_dims else target.redundant_dims
+        gathered = _refine(target, spread, like=target)
+
+    moves: list[Move] = []
+
+    def go(kind: Kind, to: Layout, dims: Dims = ()) -> None:
+        if (here := moves[-1].target if moves else source) != to:
+            moves.append(Move(kind, here, to, dims))
+
+    summed = tuple(dim for dim in scattered.split_dims if dim in source.partial)
+    go("reduce-scatter" if summed else "filter", scattered, summed)
+    reduced = replace(scattered, partial=target.partial)
+    go("all-reduce", reduced, tuple(dim for dim in scattered.partial if dim not in target.partial))
+    kind, dims = _exchange(reduced, gathered)
+    go(kind, gathered, dims)
+    go("all-gather", target, tuple(d for d in gathered.split_dims if d not in target.split_dims))
+    return tuple(moves)
+
+
+def _refine(layout: Layout, dims: Dims, like: Layout) -> Layout:
+    """Split `layout` along `dims` too, as much in the manner of `like` as it allows."""
+    if any(isinstance(split, Blocks) and any(split.halo) for split in layout.axes):
+        return layout
+    axes, mesh = list(layout.axes), layout.mesh
+    extra = [dim for dim in dims if dim not in layout.split_dims]
+    for axis, (own, model) in enumerate(zip(layout.axes, like.axes, strict=True)):
+        is_last = axis == len(axes) - 1
+        added = tuple(d for d in extra if d in model.dims or (is_last and d not in like.split_dims))
+        if isinstance(own, Blocks) or not added:
+            continue
+        if isinstance(model, Cyclic):
+            agrees = model.align % mesh.size(own.dims) == own.align
+            align = model.align % mesh.size(own.dims + added) if agrees else own.align
+            axes[axis] = Cyclic(own.dims + added, align)
+        elif own == WHOLE and added == model.dims:
+            axes[axis] = replace(model, halo=(0, 0))
+    partial = tuple(dim for dim in layout.partial if not any(dim in split.dims for split in axes))
+    return replace(layout, axes=tuple(axes), partial=partial)
+
+
+def _exchange(a: Layout, b: Layout) -> tuple[Kind, Dims]:
+    """Name the move between two layouts, and find the fewest dimensions it must span."""
+    mesh = a.mesh
+    if mesh != b.mesh or a.root != b.root or set(a.split_dims) != set(b.split_dims):
+        return "general", tuple(dim for dim in mesh.dims if dim not in b.partial)
+    pairs = list(zip(a.axes, b.axes, strict=True))
+    settled = {dim for x, y in pairs for dim in _settled_dims(mesh, x, y)}
+    dims = tuple(dim for dim in mesh.dims if dim in a.split_dims and dim not in settled)
+    if all(_without_halo(x) == _without_halo(y) for x, y in pairs):
+        return "halo exchange", dims
+    same_shards = all(
+        isinstance(x, Cyclic) and isinstance(y, Cyclic) and mesh.size(x.dims) == mesh.size(y.dims)
+        for x, y in pairs
+    )
+    return "permute" if same_shards else "all-to-all", dims
+
+
+def _settled_dims(mesh: Mesh, x: Split, y: Split) -> Dims:
+    """The dimensions along which every index of an axis is already in the right place."""
+    if isinstance(x, Blocks) or isinstance(y, Blocks):
+        return x.dims if _without_halo(x) == y else ()
+    for count in range(min(len(x.dims), len(y.dims)), 0, -1):
+        leading = x.dims[:count]
+        if leading == y.dims[:count] and (x.align - y.align) % mesh.size(leading) == 0:
+            return leading
+    return ()
+
+
+def _without_halo(split: Split) -> Split:
+    return replace(split, halo=(0, 0)) if isinstance(split, Blocks) else split

@@ -239,6 +239,12 @@ class ElementalMatrix(AbstractDistMatrix):
         view._become_view(self._local.T, self._locked)
         return view
 
+    def with_local(self, local: Array) -> Self:
+        """A view that is distributed like this matrix, over other local entries."""
+        view = copy.copy(self)
+        view._become_view(local, locked=False)
+        return view
+
     def require_writable(self, action: str) -> None:
         if self._locked:
             raise ValueError(f"cannot {action} a locked view; use a copy, or a view that is not")
@@ -252,7 +258,9 @@ class ElementalMatrix(AbstractDistMatrix):
         if self._checked_align(axis, align) != self._align[axis]:
             self._refuse_if_view("realign")
             self.empty_data(free=False)
-            self._align = (int(align), self.row_align) if axis == 0 else (self.col_align, int(align))
+            self._align = (
+                (int(align), self.row_align) if axis == 0 else (self.col_align, int(align))
+            )
         self._constrain(axis, constrain)
 
     def _alignment_from(self, other: AbstractDistMatrix, axis: int, lenient: bool) -> int | None:
@@ -273,7 +281,9 @@ class ElementalMatrix(AbstractDistMatrix):
         self, other: AbstractDistMatrix, axis: int, align: int | None, constrain: bool
     ) -> None:
         self.set_grid(other.grid)
-        self.set_root(other.root if cross_dims(other.dist) == cross_dims(self._dist) else self._root)
+        self.set_root(
+            other.root if cross_dims(other.dist) == cross_dims(self._dist) else self._root
+        )
         if align is not None:
             self._align_axis(axis, align, constrain)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from distmat.comm.communicator import Communicator
-from distmat.comm.world import as_communicator
+from distmat.comm.world import as_communicator, rank_state
 from distmat.mesh import Dims, Mesh, dims_name
 
 
@@ -30,7 +30,10 @@ class Grid:
     """
 
     def __init__(
-        self, comm: Any = None, height: int | None = None, order: Literal["column", "row"] = "column"
+        self,
+        comm: Any = None,
+        height: int | None = None,
+        order: Literal["column", "row"] = "column",
     ) -> None:
         self.comm = as_communicator(comm)
         self.rank, self.size = self.comm.rank, self.comm.size
@@ -40,7 +43,9 @@ class Grid:
             raise TypeError(f"the grid's height must be an integer, not {height!r}")
         heights = divisors(self.size)
         if height is None or height <= 0:
-            height = next(h for h in heights if h >= math.isqrt(self.size))
+            height = _chosen_height(self.size) or min(
+                h for h in heights if h >= math.isqrt(self.size)
+            )
         if height not in heights:
             raise ValueError(
                 f"a grid height of {height} does not divide {self.size} rank(s); "
@@ -54,7 +59,8 @@ class Grid:
     def tall(cls, comm: Any = None) -> Grid:
         """The most nearly square grid that is at least as tall as wide."""
         comm = as_communicator(comm)
-        return cls(comm, next(h for h in divisors(comm.size) if h * h >= comm.size))
+        squarest = min(h for h in divisors(comm.size) if h * h >= comm.size)
+        return cls(comm, _chosen_height(comm.size) or squarest)
 
     def comm_over(self, dims: Dims) -> Communicator:
         """The ranks that differ from this one only along these mesh dimensions."""
@@ -98,6 +104,16 @@ class Grid:
 
     def __repr__(self) -> str:
         return f"Grid({self}, {self.order}-major, rank {self.rank})"
+
+
+def choose_default_shape(height: int, width: int) -> None:
+    """From now on, grids of that many ranks that are given no height have this shape."""
+    rank_state()["grid heights"] = {height * width: height}
+
+
+def _chosen_height(size: int) -> int | None:
+    heights: dict[int, int] = rank_state().get("grid heights", {})
+    return heights.get(size)
 
 
 def divisors(count: int) -> list[int]:

@@ -16,6 +16,8 @@ from dnnlib.maps import Reduction, neutral_element
 from dnnlib.memory import overlap, same_view
 from dnnlib.placeholder import Array
 
+_TERMS_PER_PASS = 6  # more streams than this defeat the prefetcher, and each count is a new kernel
+
 
 def entrywise_map(
     function: Function, *operands: Any, out: ElementalMatrix | Sequence[ElementalMatrix]
@@ -36,6 +38,17 @@ def entrywise_map(
     targets = [output.local for output in outputs]
     arrays = [_apart_from(targets, x) for x in _local_operands(model, operands)]
     dnnlib.entrywise(function, *arrays, out=targets, backend=model.backend)
+
+
+def add_up(terms: Sequence[ElementalMatrix], out: ElementalMatrix) -> None:
+    """out = the sum of `terms`, in order; zero if there are none."""
+
+    def total(*entries: Any) -> Any:
+        return sum(entries[1:], entries[0]) if entries else 0
+
+    entrywise_map(total, *terms[:_TERMS_PER_PASS], out=out)
+    for start in range(_TERMS_PER_PASS, len(terms), _TERMS_PER_PASS):
+        entrywise_map(total, out, *terms[start : start + _TERMS_PER_PASS], out=out)
 
 
 def partial_sums(
@@ -114,7 +127,10 @@ def _local_operands(model: ElementalMatrix, operands: Sequence[Any]) -> list[Any
 def _local(model: ElementalMatrix, matrix: ElementalMatrix) -> Array:
     broadcast = [axis for axis in (0, 1) if matrix.shape[axis] != model.shape[axis]]
     dist = _whole_along(model.dist, broadcast)
-    if matrix.partial is model.partial is STAR and (matrix.dist, matrix.layout) == (dist, model.layout):
+    if matrix.partial is model.partial is STAR and (matrix.dist, matrix.layout) == (
+        dist,
+        model.layout,
+    ):
         return matrix.local
     local = read_proxy(matrix, dist, aligned_with=model).local
     return local if model.participating else local[:0, :0]

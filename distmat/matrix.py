@@ -43,9 +43,16 @@ class DistMatrix(ElementalMatrix):
             raise ValueError(f"a matrix has 2 axes, not shape {array.shape}; reshape the array")
         options: dict[str, Any] = {"align": align, "root": root, "backend": backend}
         matrix = cls(grid, dist, array.dtype, shape=array.shape, **options)
-        if matrix.local.size:
-            matrix.local[...] = array[tuple(slice(r.start, r.stop, r.step) for r in matrix.indices)]
+        matrix.assign(array)
         return matrix
+
+    def assign(self, array: Any) -> None:
+        """Overwrite the entries from a whole array. Each rank reads only its own."""
+        self.require_writable("assign to")
+        if tuple(array.shape) != self.shape:
+            raise ValueError(f"cannot assign an array of shape {array.shape} to {self}")
+        if self.local.size:
+            self.local[...] = array[tuple(slice(r.start, r.stop, r.step) for r in self.indices)]
 
     def to_numpy(self) -> NDArray[Any]:
         """The whole matrix, as a new array on every rank."""

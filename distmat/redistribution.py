@@ -73,9 +73,7 @@ def _nested(a: ElementalMatrix, b: ElementalMatrix, axis: int) -> bool:
     return a.dist[axis].coarse is b.dist[axis].coarse
 
 
-def read_proxy(
-    source: Matrix, dist: Pair, aligned_with: ElementalMatrix | None = None
-) -> Matrix:
+def read_proxy(source: Matrix, dist: Pair, aligned_with: ElementalMatrix | None = None) -> Matrix:
     """`source` in another distribution, for reading only (`El::DistMatrixReadProxy`).
 
     If every entry is in place already, this is a view and costs nothing. A transposed view stays

@@ -19,9 +19,9 @@ from dnnlib.backend import (
     using,
 )
 from dnnlib.maps import copy, entrywise, fill, reduce
-from dnnlib.product import gemm
-from dnnlib.primitive import kernel
 from dnnlib.memory import empty
+from dnnlib.primitive import kernel
+from dnnlib.product import gemm
 from dnnlib.threads import num_threads, set_num_threads
 
 __all__ = [

@@ -10,10 +10,10 @@ import numpy as np
 
 from dnnlib.backend import Backend
 from dnnlib.expression import Formula, Function, kind_of, trace, working_precision
-from dnnlib.primitive import kernel
 from dnnlib.memory import check_writable, overlap, same_view
 from dnnlib.operations import FLOAT, OPERATIONS, Kind
 from dnnlib.placeholder import Array, is_array
+from dnnlib.primitive import kernel
 
 Reduction: TypeAlias = Literal["sum", "max", "min"]
 REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}

@@ -35,7 +35,7 @@ class Operation:
         return condition + (common,) * len(values), common if self.result is None else self.result
 
 
-def _mix(state: Array, counter: Array) -> Array:
+def mix(state: Array, counter: Array) -> Array:
     """The `counter`-th output of the SplitMix64 generator seeded with `state`."""
     z = state.astype(np.uint64) + (counter.astype(np.uint64) + 1) * GOLDEN_GAMMA
     z = (z ^ (z >> 30)) * MIX_1
@@ -67,6 +67,6 @@ OPERATIONS: dict[str, Operation] = {
     "where": Operation(np.where, BOOL, has_condition=True),
     "erf": Operation(_erf, FLOAT),
     "to_float": Operation(np.asarray, FLOAT),
-    "mix": Operation(_mix, INT, INT),
+    "mix": Operation(mix, INT, INT),
     "unit_interval": Operation(unit_interval, INT, INT, result=FLOAT),
 }

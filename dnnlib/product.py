@@ -8,9 +8,9 @@ import numpy as np
 
 from dnnlib.backend import Backend
 from dnnlib.maps import entrywise, fill
-from dnnlib.primitive import kernel
 from dnnlib.memory import check_writable, overlap
 from dnnlib.placeholder import Array, address
+from dnnlib.primitive import kernel
 
 
 def gemm(

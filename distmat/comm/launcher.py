@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -46,3 +47,14 @@ def was_launched() -> bool:
 def without_launcher(environment: Mapping[str, str]) -> dict[str, str]:
     """An environment for a rank's child, which must not take itself for that rank."""
     return {name: value for name, value in environment.items() if not name.startswith(_PREFIXES)}
+
+
+def mpi_library() -> str:
+    """The name and version of the MPI library. Asking does not start MPI."""
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc.initialize = False
+    from mpi4py import MPI
+
+    return " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import itertools
 import os
@@ -14,7 +15,7 @@ from typing import Any
 from distmat.comm import failure
 from distmat.comm.collective import Binding, Collective
 from distmat.comm.communicator import Communicator
-from distmat.comm.launcher import LOCAL_TRANSPORTS, announced_job
+from distmat.comm.launcher import LOCAL_TRANSPORTS, announced_job, mpi_library
 from dnnlib.backend import Task
 from dnnlib.placeholder import Array
 from dnnlib.threads import share_cores, usable_cores
@@ -102,12 +103,15 @@ def _world_group() -> MPI.Group:
 @cache
 def start() -> Communicator:
     """Join the job. Local, but for one exchange among a node's ranks to divide its cores."""
+    if not MPI.Is_initialized():  # mpi4py was imported with that switched off
+        MPI.Init_thread()
+        atexit.register(MPI.Finalize)
     size, job = MPI.COMM_WORLD.Get_size(), announced_job()
     if job is not None and job.size > 1 and size == 1:
         raise RuntimeError(
             f"{job.launcher} started {job.size} processes, but this one is alone in its MPI world, "
             f"so each would do the whole job by itself. The launcher belongs to another MPI than "
-            f"the library in use ({library()}). Start the job with `deuteron run -n {job.size}` or "
+            f"the library in use ({mpi_library()}). Start the job with `deuteron run -n {job.size}` or "
             "this environment's own mpiexec; or, to use the system's MPI, `pip uninstall mpich`."
         )
     if size > 1:
@@ -129,10 +133,6 @@ def wrap(comm: MPI.Intracomm) -> Communicator:
     members = group.Translate_ranks(None, _world_group())
     group.Free()
     return start().subset(members, "world" if comm == MPI.COMM_WORLD else "user")
-
-
-def library() -> str:
-    return " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split())
 
 
 def unlink_shared_memory() -> None:

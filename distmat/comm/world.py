@@ -20,7 +20,8 @@ def world() -> Communicator:
     """All ranks of the job. The first call starts MPI, but only if a launcher started us."""
     if (simulated := _simulated.get()) is not None:
         return simulated
-    if was_launched() or "mpi4py.MPI" in sys.modules:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if was_launched() or (mpi is not None and mpi.Is_initialized()):
         from distmat.comm.mpi import start
 
         return start()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dnnlib.backend import Backend
-from dnnlib.product import gemm_kernel
 from dnnlib.onednn import gemm, library
+from dnnlib.product import gemm_kernel
 
 
 def load() -> Backend:

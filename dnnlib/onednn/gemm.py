@@ -7,9 +7,9 @@ from ctypes import c_char, c_float, c_int64, c_void_p
 import numpy as np
 
 from dnnlib.backend import Task
-from dnnlib.product import row_major_product
 from dnnlib.onednn import library
 from dnnlib.placeholder import Array
+from dnnlib.product import row_major_product
 
 
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:

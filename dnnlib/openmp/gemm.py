@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from dnnlib.backend import Task
 from dnnlib.blas import cblas_gemm, with_blas_threads
-from dnnlib.product import row_major_product
 from dnnlib.openmp import team
 from dnnlib.openmp.compiler import compile_body
 from dnnlib.placeholder import Array
+from dnnlib.product import row_major_product
 
 _ROW_MAJOR, _NO_TRANSPOSE, _TRANSPOSE = 101, 111, 112  # from cblas.h
 _FLOPS_PER_OPERATION = 64  # Gemm does this many in the time a simple loop handles one entry

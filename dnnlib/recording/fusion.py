@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dnnlib.maps import map_kernel
 from dnnlib.expression import Expr, Value, linearize, working_precision
+from dnnlib.maps import map_kernel
 from dnnlib.placeholder import Placeholder
 from dnnlib.recording.passes import lifetimes
 from dnnlib.recording.tape import Call

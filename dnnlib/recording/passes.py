@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from dnnlib.maps import map_kernel
 from dnnlib.expression import trace
+from dnnlib.maps import map_kernel
 from dnnlib.placeholder import Buffer, Placeholder
 from dnnlib.recording.tape import Call
 

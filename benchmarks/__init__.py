@@ -1,0 +1,1 @@
+"""Benchmarks beside PyTorch and JAX. `python -m benchmarks [NAME ...]` runs them."""

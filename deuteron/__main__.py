@@ -1,0 +1,7 @@
+"""`python -m deuteron` is the `deuteron` command."""
+
+import sys
+
+from deuteron.cli import main
+
+sys.exit(main())

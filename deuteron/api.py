@@ -1,0 +1,30 @@
+"""The public names of `deuteron`, which include all those of `layers`."""
+
+import layers
+from deuteron.callbacks.callback import Callback
+from deuteron.callbacks.reporting import CallbackPrint, CallbackProgressBar
+from deuteron.model import Model
+from deuteron.objective import L2WeightRegularization, LayerTerm, Metric, ObjectiveFunction
+from deuteron.optimizers import SGD, Adam, NoOptimizer, Optimizer
+from deuteron.trainer import Trainer, run
+from layers import *  # noqa: F403
+from operators import DataType
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "Callback",
+    "CallbackPrint",
+    "CallbackProgressBar",
+    "DataType",
+    "L2WeightRegularization",
+    "LayerTerm",
+    "Metric",
+    "Model",
+    "NoOptimizer",
+    "ObjectiveFunction",
+    "Optimizer",
+    "Trainer",
+    "run",
+]
+__all__ += layers.__all__

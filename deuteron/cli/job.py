@@ -1,0 +1,75 @@
+"""What the commands that run on ranks share: `-n`, `--grid`, and how errors are told."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+from deuteron.callbacks.reporting import TERMINAL_VARIABLE, terminal_columns
+from deuteron.launch import job_command, job_environment
+from distmat import Communicator, world
+from distmat.comm.launcher import was_launched
+from distmat.grid import choose_default_shape, divisors
+
+
+class UserError(Exception):
+    """A fault in the command's input. It is told in a line, without a traceback."""
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, RuntimeError) as error:
+        raise UserError(str(error)) from error
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be an integer of at least 1, not {text!r}")
+    return int(text)
+
+
+def grid_shape(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)[xX×]([1-9]\d*)", text.strip())):
+        raise argparse.ArgumentTypeError(f"must be rows x columns, such as 2x3, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n",
+        "--ranks",
+        type=positive,
+        help="ranks to start on this machine (default: 1, or those of the job this runs in)",
+    )
+    parser.add_argument(
+        "--grid", type=grid_shape, metavar="RxC", help="default: nearly square, taller than wide"
+    )
+
+
+def join_job(options: argparse.Namespace) -> Communicator:
+    """The world of this rank. If ranks have to be started first, this process becomes mpiexec."""
+    rows, cols = options.grid or (1, 1)
+    with plain_errors():
+        size = world().size if was_launched() else options.ranks or rows * cols
+        if options.ranks not in (None, size):
+            raise UserError(f"-n is {options.ranks}, but this job has {size} rank(s); leave -n out")
+        if options.grid and rows * cols != size:
+            shapes = ", ".join(f"{height}x{size // height}" for height in divisors(size))
+            raise UserError(
+                f"--grid {rows}x{cols} needs {rows * cols} ranks, not {size}; choose from {shapes}"
+            )
+        if size > 1 and not was_launched():
+            # -P keeps the current folder off the path, as it is for the `deuteron` script.
+            command = job_command(size, ["-P", "-m", "deuteron", *options.argv])
+            environment = job_environment() | {TERMINAL_VARIABLE: str(terminal_columns())}
+            sys.stdout.flush()
+            os.execvpe(command[0], command, environment)
+    if options.grid:
+        choose_default_shape(rows, cols)
+    return world()

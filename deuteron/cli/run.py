@@ -1,0 +1,41 @@
+"""`deuteron run`: run a Python script on each rank"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from deuteron.cli.job import UserError, add_job_arguments, join_job
+from distmat.comm.failure import abort
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+    parser.add_argument("script", type=Path)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+
+
+def execute(options: argparse.Namespace) -> int:
+    script = options.script
+    if not script.is_file():
+        raise UserError(f"there is no file {script}")
+    comm = join_job(options)
+    # Scripts often draw their data or initial values, and all ranks must get the same.
+    random.seed(0)
+    np.random.seed(0)
+    sys.argv = [str(script), *options.arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as request:
+        if comm.size == 1 or request.code in (None, 0):
+            raise
+        if isinstance(request.code, int):
+            abort(f"The script exited with status {request.code}.\n", request.code)
+        abort(f"{request.code}\n")
+    return 0

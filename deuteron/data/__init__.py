@@ -1,0 +1,1 @@
+"""Data: `split` serves mini-batches, in the order `shuffle` gives; the rest read files."""

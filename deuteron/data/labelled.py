@@ -1,0 +1,52 @@
+"""Samples with class labels, kept as they are stored and converted a mini-batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Labelled(NamedTuple):
+    samples: NDArray[Any]
+    labels: NDArray[Any]  # integers from 0
+
+
+@dataclass
+class LabelledData:
+    train: Labelled
+    test: Labelled
+    scale: float = 1.0
+
+    @property
+    def num_classes(self) -> int:
+        return 1 + max(int(part.labels.max()) for part in (self.train, self.test))
+
+    def splits(self) -> dict[str, dict[str, Any]]:
+        """The data as `run` takes it: scaled samples and one-hot labels."""
+        classes = np.arange(self.num_classes)
+        return {
+            mode: {
+                "samples": Converted(part.samples, lambda x: x * np.float32(self.scale)),
+                "labels": Converted(part.labels, lambda labels: labels[:, None] == classes),
+            }
+            for mode, part in (("train", self.train), ("test", self.test))
+        }
+
+
+class Converted:
+    """An array whose rows pass through `convert` when they are read."""
+
+    def __init__(self, array: Any, convert: Callable[[Any], NDArray[Any]]) -> None:
+        self._array, self._convert = array, convert
+        first = self[:1]
+        self.shape, self.dtype = (len(array), *first.shape[1:]), first.dtype
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, rows: Any) -> NDArray[Any]:
+        return self._convert(np.asarray(self._array[rows]))

@@ -1,0 +1,83 @@
+"""The training, validation or test part of the data, and its mini-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deuteron.data.shuffle import Shuffle
+from deuteron.engine.feed import Batch, field_shape
+from layers.naming import blaming
+from operators.arguments import unknown
+
+Mode: TypeAlias = Literal["train", "validate", "test"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+
+class Split:
+    """Fields that have a row for each sample."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        if not isinstance(fields, Mapping) or not fields:
+            raise TypeError("it must map each field to an array, as in {'samples': x, 'labels': y}")
+        self.fields = {
+            k: np.asarray(v) if isinstance(v, list | tuple) else v for k, v in fields.items()
+        }
+        shapes = {name: field_shape(name, field) for name, field in self.fields.items()}
+        sizes = {name: shape[0] for name, shape in shapes.items()}
+        if len(set(sizes.values())) > 1 or 0 in sizes.values():
+            raise ValueError(f"all fields need the same number of samples, at least 1, not {sizes}")
+        self._size = max(sizes.values())
+        self.dims = {name: shape[1:] or (1,) for name, shape in shapes.items()}
+        self._shuffle: Shuffle | None = None
+
+    def __len__(self) -> int:
+        return self._size
+
+    def batch(self, first: int, stop: int, shuffle_key: tuple[int, ...] | None) -> Batch:
+        """The samples at these places of a pass. Nothing is read until a rank takes its part."""
+        if shuffle_key is None:
+            indices = np.arange(first, stop)
+        else:
+            if self._shuffle is None or self._shuffle.key != shuffle_key:
+                self._shuffle = Shuffle(self._size, shuffle_key)
+            indices = self._shuffle.samples(first, stop)
+        return {name: _Rows(field, indices, self.dims[name]) for name, field in self.fields.items()}
+
+
+class _Rows:
+    """Some rows of a field, read when sliced."""
+
+    dtype = None
+
+    def __init__(self, field: Any, indices: NDArray[Any], dims: tuple[int, ...]) -> None:
+        self._field, self._indices, self.shape = field, indices, (len(indices), *dims)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, part: slice) -> Any:
+        if isinstance(self._field, np.ndarray):
+            return self._field[self._indices[part]]
+        # Files such as HDF5 take their indices in ascending order only.
+        ascending, places = np.unique(self._indices[part], return_inverse=True)
+        return np.asarray(self._field[ascending])[places]
+
+
+def as_splits(data: Any) -> dict[Mode, Split]:
+    if not isinstance(data, Mapping) or not data:
+        raise TypeError(
+            'the data must map "train", "validate" or "test" to its fields, as in '
+            "{'train': {'samples': x, 'labels': y}}"
+        )
+    for mode in data:
+        if mode not in MODES:
+            raise ValueError(unknown("part of the data", mode, MODES))
+    splits = {}
+    for mode in (mode for mode in MODES if mode in data):
+        with blaming(f'the "{mode}" data'):
+            splits[mode] = data[mode] if isinstance(data[mode], Split) else Split(data[mode])
+    return splits

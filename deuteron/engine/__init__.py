@@ -1,0 +1,6 @@
+"""From a user's graph to a step that can be replayed.
+
+Reading order: `network` sets up private copies of the layers and weights; `sweep` takes one
+mini-batch forward and backward through them; `step` records that and replays it, after `feed` has
+brought in the data; `session` holds all that training changes.
+"""

@@ -1,0 +1,90 @@
+"""Checking a mini-batch, and copying this rank's part of it into the Input layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from distmat import DistMatrix
+from layers import Input
+from layers.layer import Dims
+
+Batch: TypeAlias = Mapping[str, Any]
+"""Maps each field to the whole (B, *dims) mini-batch, as anything with `len` and slices."""
+
+
+def field_shape(name: str, field: Any) -> tuple[int, ...]:
+    """(B, *dims), from the field's first sample if it has no `shape`."""
+    try:
+        probe = field if hasattr(field, "shape") and hasattr(field, "dtype") else None
+        probe = np.asarray(field[:1]) if probe is None else probe
+        shape = (len(field), *probe.shape[1:])
+    except (TypeError, KeyError, IndexError, ValueError) as error:
+        raise TypeError(
+            f"the field {name!r} must be an array with a row for each sample, "
+            f"not a {type(field).__name__} ({error})"
+        ) from None
+    if getattr(probe.dtype, "kind", "f") not in "biuf":
+        raise TypeError(f"the field {name!r} must hold real numbers, not {probe.dtype}")
+    return shape
+
+
+def count_samples(
+    batch: Batch, inputs: Iterable[Input], input_dims: Mapping[str, Dims]
+) -> int | None:
+    """The batch size, once the fields that `inputs` read have passed every check.
+
+    The checks look at what all ranks see alike, so all fail together.
+    """
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"a batch maps each field to an array, as in {{'samples': x}}; "
+            f"this one is a {type(batch).__name__}"
+        )
+    sizes = {}
+    for layer in inputs:
+        name, dims = layer.data_field, layer.output_dims[0]
+        if name not in batch:
+            raise ValueError(
+                f"{layer.label} reads the field {name!r}, but the data has only {list(batch)}"
+            )
+        sizes[name], *found = field_shape(name, batch[name])
+        if not _fits(tuple(found), dims) and tuple(found) != input_dims.get(name):
+            raise ValueError(
+                f"{layer.label} expects samples with the dims {list(dims)}, but the field "
+                f"{name!r} has the shape {(sizes[name], *found)}, where the first axis counts samples"
+            )
+    sizes = sizes or {name: len(field) for name, field in batch.items()}
+    if len(set(sizes.values())) > 1 or 0 in sizes.values():
+        raise ValueError(
+            f"all fields must have the same number of samples, at least 1, not {sizes}"
+        )
+    return next(iter(sizes.values()), None)
+
+
+def _fits(found: Dims, dims: Dims) -> bool:
+    """Flattening is harmless, but other axes of the same total size are likely transposed."""
+    if found == dims:
+        return True
+    ours, theirs = ([n for n in shape if n != 1] for shape in (dims, found))
+    is_flat = min(len(ours), len(theirs)) <= 1
+    return ours == theirs or (is_flat and math.prod(ours) == math.prod(theirs))
+
+
+class Inlet:
+    """Fills one Input layer's local matrix. It reads only the samples that this rank holds."""
+
+    def __init__(self, field: str, matrix: DistMatrix) -> None:
+        self._field, self._target = field, matrix.local.T
+        rows, self._samples = matrix.indices
+        self._features = slice(rows.start, rows.stop, rows.step)
+
+    def fill(self, batch: Batch, first: int) -> None:
+        """Take the mini-batch that starts at sample `first` of the batch."""
+        if self._target.size:
+            own = self._samples
+            part = np.asarray(batch[self._field][first + own.start : first + own.stop : own.step])
+            self._target[...] = part.reshape(len(own), -1)[:, self._features]

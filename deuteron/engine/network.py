@@ -1,0 +1,134 @@
+"""A model's private copy of its graph: ordered, rewritten, and with every shape worked out."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from deuteron.objective import L2WeightRegularization, LayerTerm, Metric, ObjectiveFunction
+from deuteron.optimizers import NoOptimizer
+from distmat import Grid
+from layers import Input, Layer, Weights
+from layers.graph import after_dependencies, dependencies
+from layers.layer import Dims
+from layers.naming import blaming
+from operators.arguments import unknown
+
+
+class Source(NamedTuple):
+    """One output of a layer."""
+
+    layer: Layer
+    output: int
+
+
+class Network:
+    """Building one allocates nothing and sends nothing, and leaves the user's objects as they are.
+
+    `layers` are in an order that depends on the graph alone: depth first from the objective's
+    terms, then from the metrics. `weights` are in order of first use.
+    """
+
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        objective: ObjectiveFunction,
+        metrics: Sequence[Metric],
+        input_dims: Mapping[str, Dims],
+        grid: Grid,
+        dtype: np.dtype[Any],
+    ) -> None:
+        self.grid, self.dtype, self.input_dims = grid, dtype, dict(input_dims)
+        terms = [term for term in objective.terms if isinstance(term, LayerTerm)]
+        originals = in_model_order([x.layer for x in (*terms, *metrics)], layers)
+        self._copies = _private_copies(originals)
+        self.layers = [
+            layer for copy in map(self._copies.get, originals) for layer in (*copy.rewrite(), copy)
+        ]
+        self.sources = {layer: [Source(p, 0) for p in layer.parents] for layer in self.layers}
+        for layer in self.layers:
+            with blaming(layer.label):
+                if isinstance(layer, Input):
+                    layer.take_dims(input_dims)
+                dims = [parent.output_dims[output] for parent, output in self.sources[layer]]
+                layer.setup(dims, grid, dtype)
+        self.weights = list(dict.fromkeys(w for layer in self.layers for w in layer.weights))
+        for weights in self.weights:
+            weights.trainable &= not isinstance(weights.optimizer, NoOptimizer)
+        self.layer_by_name = _by_name("layers", self.layers)
+        self.weights_by_name = _by_name("weights", self.weights)
+
+        self.terms = [LayerTerm(self._scalar(t.layer, "the objective"), t.scale) for t in terms]
+        self.metrics = [Metric(self._scalar(m.layer, "a metric"), m.name, m.unit) for m in metrics]
+        _by_name("metrics", self.metrics, reserved="objective")
+        self.l2_scales = self._l2_scales(objective)
+
+    def find(self, layer_or_name: Layer | str) -> Layer:
+        """The private copy of one of the user's layers."""
+        if isinstance(layer_or_name, Layer):
+            if layer_or_name not in self._copies:
+                raise ValueError(
+                    f"{layer_or_name.label} is not part of this model; connect it before making "
+                    "the Model, or pass its name"
+                )
+            found: Layer = self._copies[layer_or_name]
+            return found
+        if layer_or_name not in self.layer_by_name:
+            raise ValueError(unknown("layer", layer_or_name, self.layer_by_name))
+        return self.layer_by_name[layer_or_name]
+
+    def needed_for(self, targets: Iterable[Layer]) -> list[Layer]:
+        needed = set(after_dependencies(targets, lambda layer: layer.parents))
+        return [layer for layer in self.layers if layer in needed]
+
+    def _scalar(self, original: Layer, role: str) -> Layer:
+        layer = self.find(original)
+        if set(layer.output_dims[0]) != {1}:
+            raise ValueError(
+                f"{layer.label} has the dims {list(layer.output_dims[0])}, but {role} needs one "
+                "entry per sample; put a loss layer such as L2Norm2 behind it"
+            )
+        return layer
+
+    def _l2_scales(self, objective: ObjectiveFunction) -> dict[Weights, float]:
+        scales = dict.fromkeys(self.weights, 0.0)
+        for term in objective.terms:
+            if isinstance(term, L2WeightRegularization):
+                named = {self._copies[w] for w in term.weights if w in self._copies}
+                for weights in named if term.weights else (w for w in scales if w.trainable):
+                    scales[weights] += term.scale
+        return {weights: scale for weights, scale in scales.items() if scale}
+
+
+def in_model_order(reported: Sequence[Layer], others: Iterable[Layer]) -> list[Layer]:
+    """What `reported` needs comes first. Loose ends follow, in the order they were made."""
+    everything = after_dependencies([*reported, *others])
+    needed = {dependency for layer in everything for dependency in dependencies(layer)}
+    ends = sorted((layer for layer in everything if layer not in needed), key=lambda x: x.serial)
+    return after_dependencies([*reported, *ends])
+
+
+def _private_copies(originals: Sequence[Layer]) -> dict[Any, Any]:
+    """A copy of each layer and weights object, linked like the originals."""
+    copies: dict[Any, Any] = {w: copy.copy(w) for layer in originals for w in layer.weights}
+    copies |= {layer: copy.copy(layer) for layer in originals}
+    for position, original in enumerate(originals):
+        layer = copies[original]
+        layer.position = position
+        layer.parents = [copies[parent] for parent in original.parents]
+        layer.children = [copies.get(child, child) for child in original.children]
+        layer.weights = [copies[weights] for weights in original.weights]
+        layer.hint_layer = copies.get(original.hint_layer)
+    return copies
+
+
+def _by_name(what: str, objects: Sequence[Any], reserved: str | None = None) -> dict[str, Any]:
+    for name, count in Counter(x.name for x in objects).items():
+        if count > 1 or name == reserved:
+            problem = f"{count} {what} are" if count > 1 else f"none of the {what} may be"
+            raise ValueError(f'{problem} named "{name}"; give each a name of its own')
+    return {x.name: x for x in objects}

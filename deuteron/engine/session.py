@@ -1,0 +1,119 @@
+"""A network with memory behind it: weights, optimizer state, and the steps recorded so far."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from functools import cache
+
+import numpy as np
+
+import dnnlib
+from deuteron.engine.feed import Batch, count_samples
+from deuteron.engine.network import Network
+from deuteron.engine.step import Machinery, Purpose, Results, Step, StepKind, new_step, targets
+from deuteron.optimizers import NoOptimizer, Optimizer, OptimizerState
+from distmat.comm.verdict import failing_together
+from dnnlib import Backend
+from dnnlib.placeholder import Array
+from dnnlib.recording.placement import Arena
+from layers import Input, Layer, Weights
+from layers.naming import blaming
+
+_MOST_RECORDINGS = 32
+_WEIGHTS_STREAM = -1  # where a layer's random key has its position
+
+
+class Session:
+    """All that `Model.setup` makes, and all that training changes."""
+
+    def __init__(self, network: Network, batch_size: int, seed: int, backend: Backend) -> None:
+        self.network, self.batch_size, self.seed, self.backend = network, batch_size, seed, backend
+        self.steps_done = self.epochs_done = 0
+        self.optimizer: Optimizer | None = None
+        self.optimizers: dict[Weights, OptimizerState] = {}
+        self._steps: OrderedDict[StepKind, Step] = OrderedDict()
+        self._step_number = np.zeros((), np.int64)
+        self._machinery = Machinery(
+            network, backend, seed, self._step_number, self.optimizers, Arena()
+        )
+        self._inputs = cache(self._find_inputs)
+        self._can_be_trained = [weights for weights in network.weights if weights.trainable]
+        with dnnlib.using(backend):
+            for position, weights in enumerate(network.weights):
+                with blaming(weights.label):
+                    weights.allocate(network.grid)
+                    weights.initialize(seed, _WEIGHTS_STREAM, position)
+
+    def set_optimizer(self, default: Optimizer | None) -> None:
+        """Weights whose optimizer keeps its class keep their state."""
+        _check_optimizer(default)
+        unchanged = type(default) is type(self.optimizer) and repr(default) == repr(self.optimizer)
+        self.optimizer = default
+        for weights in self._can_be_trained:
+            with blaming(weights.label):
+                _check_optimizer(weights.optimizer)
+            optimizer, state = weights.optimizer or default, self.optimizers.pop(weights, None)
+            weights.trainable = not isinstance(optimizer, NoOptimizer)
+            if optimizer is None or not weights.trainable:
+                continue
+            if state is None or type(state.optimizer) is not type(optimizer):
+                state = OptimizerState(optimizer, weights.values)
+            elif not unchanged and weights.optimizer is None:
+                state.adopt(optimizer)
+            self.optimizers[weights] = state
+        self._steps.clear()
+
+    @property
+    def can_train(self) -> bool:
+        return all(w in self.optimizers for w in self.network.weights if w.trainable)
+
+    def record(self, kind: StepKind) -> Step:
+        """The step of this kind. Recording a new one sends nothing."""
+        if kind not in self._steps:
+            if kind.purpose == "train" and not self.can_train:
+                raise ValueError("the model has no optimizer; pass one to setup, such as Adam()")
+            self._steps[kind] = new_step(self._machinery, kind)
+            if len(self._steps) > _MOST_RECORDINGS:
+                self._steps.popitem(last=False)
+        self._steps.move_to_end(kind)
+        return self._steps[kind]
+
+    def count_samples(self, batch: Batch, purpose: Purpose, outputs: tuple[Layer, ...] = ()) -> int:
+        size = count_samples(batch, self._inputs(purpose, outputs), self.network.input_dims)
+        return self.batch_size if size is None else size
+
+    def run(self, kind: StepKind, batch: Batch, first: int = 0) -> Results:
+        """One step on `kind.batch_size` samples of a checked batch, from sample `first` on."""
+        if kind not in self._steps:
+            with failing_together(self.network.grid.comm):
+                self.record(kind)
+        step = self.record(kind)
+        step.load(batch, first)
+        self._step_number[()] = self.steps_done
+        if kind.purpose == "train":
+            self.steps_done += 1
+            for state in self.optimizers.values():
+                state.advance()
+        return step.run()
+
+    def statistics(self, totals: Array, batch_size: int) -> dict[str, float]:
+        """The objective and each metric, as means over the mini-batch."""
+        network, sums = self.network, iter(totals[0].tolist())
+        objective = sum(term.scale * next(sums) for term in network.terms) / batch_size
+        metrics = {
+            metric.name: next(sums) / batch_size * (100 if metric.unit == "%" else 1)
+            for metric in network.metrics
+        }
+        objective += sum(scale / 2 * next(sums) for scale in network.l2_scales.values())
+        return {"objective": objective, **metrics}
+
+    def _find_inputs(self, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Input]:
+        needed = self.network.needed_for(targets(self.network, purpose, outputs))
+        return [layer for layer in needed if isinstance(layer, Input)]
+
+
+def _check_optimizer(optimizer: object) -> None:
+    if isinstance(optimizer, Optimizer):
+        optimizer.check_arguments()
+    elif optimizer is not None:
+        raise TypeError(f"the optimizer must be an object such as Adam(), not {optimizer!r}")

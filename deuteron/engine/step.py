@@ -1,0 +1,134 @@
+"""A step: a sweep that is recorded once and then replayed, or run layer by layer for a debugger."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import dnnlib
+from deuteron.engine.feed import Batch, Inlet
+from deuteron.engine.network import Network
+from deuteron.engine.sweep import Sweep
+from deuteron.optimizers import OptimizerState
+from distmat import DistMatrix
+from dnnlib import Backend
+from dnnlib.placeholder import Array
+from dnnlib.recording.placement import Arena
+from dnnlib.recording.program import Program
+from dnnlib.recording.tape import Recording
+from layers import Layer, Weights
+from layers.layer import StepContext
+
+Purpose = Literal["train", "gradients", "evaluate", "predict"]
+
+
+class StepKind(NamedTuple):
+    """There is one recording for each of these."""
+
+    purpose: Purpose
+    batch_size: int
+    outputs: tuple[Layer, ...] = ()
+
+
+class Results(NamedTuple):
+    """What a step leaves behind, until the model's next step."""
+
+    totals: Array | None
+    outputs: list[DistMatrix]
+    gradients: dict[Weights, DistMatrix]
+
+
+@dataclass
+class Machinery:
+    """What all steps of one model share."""
+
+    network: Network
+    backend: Backend
+    seed: int
+    step_number: Array
+    optimizers: Mapping[Weights, OptimizerState]
+    arena: Arena
+
+
+def targets(network: Network, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Layer]:
+    """The layers whose outputs a step is run for."""
+    reported = () if purpose == "predict" else (*network.terms, *network.metrics)
+    return [*(x.layer for x in reported), *outputs]
+
+
+class Step:
+    """`load` a batch, then `run`. This base class runs the layers' code anew every time."""
+
+    def __init__(self, machinery: Machinery, kind: StepKind) -> None:
+        self.machinery, self.kind = machinery, kind
+
+    def load(self, batch: Batch, first: int) -> None:
+        with dnnlib.using(self.machinery.backend):
+            self._sweep = self._new_sweep()
+        for layer, matrix in self._sweep.fed.items():
+            Inlet(layer.data_field, matrix).fill(batch, first)
+
+    def run(self) -> Results:
+        with dnnlib.using(self.machinery.backend):
+            return self._perform(self._sweep)
+
+    def _new_sweep(self) -> Sweep:
+        shared, (purpose, batch_size, outputs) = self.machinery, self.kind
+        training = purpose in ("train", "gradients")
+        context = StepContext(batch_size, training, shared.seed, shared.step_number)
+        return Sweep(shared.network, context, targets(shared.network, purpose, outputs))
+
+    def _perform(self, sweep: Sweep) -> Results:
+        purpose, optimizers = self.kind.purpose, self.machinery.optimizers
+        gradients: dict[Weights, DistMatrix] = {}
+        sweep.forward()
+        totals = None if purpose == "predict" else sweep.totals()
+        if purpose == "train":
+            sweep.backward(lambda weights, gradient: optimizers[weights].update(gradient))
+        elif purpose == "gradients":
+            sweep.backward(gradients.__setitem__)
+        return Results(totals, [sweep.outputs[layer][0] for layer in self.kind.outputs], gradients)
+
+
+class RecordedStep(Step):
+    """Making one records it, which sends nothing. Its first `load` compiles and binds it."""
+
+    def __init__(self, machinery: Machinery, kind: StepKind) -> None:
+        super().__init__(machinery, kind)
+        with dnnlib.using(machinery.backend), Recording() as self.recording:
+            self._sweep = self._new_sweep()
+            self._results = self._perform(self._sweep)
+        self._replay: Callable[[], None] | None = None
+
+    def load(self, batch: Batch, first: int) -> None:
+        if self._replay is None:
+            self._replay = self._bind()
+        for inlet in self._inlets:
+            inlet.fill(batch, first)
+
+    def run(self) -> Results:
+        assert self._replay is not None
+        self._replay()
+        return self._results
+
+    def _bind(self) -> Program:
+        fed, (totals, outputs, gradients) = self._sweep.fed, self._results
+        kept = [matrix.local for matrix in (*outputs, *gradients.values())]
+        kept += [] if totals is None else [totals]
+        inputs = [matrix.local for matrix in fed.values()]
+        program = Program(self.recording, inputs, kept, self.machinery.arena)
+
+        def real(matrix: DistMatrix) -> DistMatrix:
+            return matrix.with_local(program.array(matrix.local))
+
+        self._inlets = [Inlet(layer.data_field, real(matrix)) for layer, matrix in fed.items()]
+        gradients = {weights: real(gradient) for weights, gradient in gradients.items()}
+        self._results = Results(program.array(totals), list(map(real, outputs)), gradients)
+        return program
+
+
+def new_step(machinery: Machinery, kind: StepKind) -> Step:
+    eager = os.environ.get("DEUTERON_EAGER", "0") not in ("", "0")
+    return (Step if eager else RecordedStep)(machinery, kind)

@@ -1,0 +1,153 @@
+"""One mini-batch's way through a network: forward, the statistics, backward, the update."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+import dnnlib
+from deuteron.engine.network import Network, Source
+from distmat import DistMatrix, entrywise_map, read_proxy
+from distmat.distribution import Pair
+from distmat.maps import add_up
+from dnnlib.placeholder import Array
+from dnnlib.recording.tape import labelled
+from layers import Input, Layer, Weights
+from layers.layer import StepContext
+from layers.naming import blaming
+
+
+class Sweep:
+    """Calls the layers that `targets` need. Inside a recording, this is what gets recorded.
+
+    `fed` holds the outputs of the Input layers, for the caller to fill.
+    """
+
+    def __init__(self, network: Network, context: StepContext, targets: Sequence[Layer]) -> None:
+        self.network, self.context = network, context
+        self.layers = network.needed_for(targets)
+        self.outputs = {layer: layer.new_outputs(context.batch_size) for layer in self.layers}
+        self.fed = {x: self.outputs[x][0] for x in self.layers if isinstance(x, Input)}
+        self._inputs: dict[Layer, list[DistMatrix]] = {}
+        self._delivered: dict[tuple[Source, Pair | None, object], DistMatrix] = {}
+        self._wants_gradient: set[Layer] = set()
+
+    def forward(self) -> None:
+        for layer in self.layers:
+            wanted = [parent in self._wants_gradient for parent in layer.parents]
+            if layer.differentiable and (any(wanted) or any(w.trainable for w in layer.weights)):
+                self._wants_gradient.add(layer)
+            with _running(layer):
+                layer.enter(self.context, wanted)
+                sources = enumerate(self.network.sources[layer])
+                self._inputs[layer] = [self._deliver(source, layer, k) for k, source in sources]
+                layer.fp_compute(self._inputs[layer], self.outputs[layer])
+
+    def _deliver(self, source: Source, child: Layer, index: int) -> DistMatrix:
+        """A parent's output as the child wants it. Children that agree share one message."""
+        dist = child.input_dist(index)
+        key = source, dist, child.dtype
+        if key not in self._delivered:
+            matrix = self.outputs[source.layer][source.output]
+            matrix = read_proxy(matrix, dist or matrix.dist)
+            self._delivered[key] = (
+                matrix if matrix.dtype == child.dtype else matrix.astype(child.dtype)
+            )
+        return self._delivered[key]
+
+    def totals(self) -> Array:
+        """Sums over the mini-batch of each term and metric, then Σw² of each penalized weights.
+
+        They share one all-reduce, in float64.
+        """
+        network = self.network
+        layers = [x.layer for x in (*network.terms, *network.metrics)]
+        totals: Array = dnnlib.empty((1, len(layers) + len(network.l2_scales)), np.float64)
+        slots = (totals[:, k : k + 1] for k in range(totals.size))
+        with labelled("objective"):
+            for layer in layers:
+                dnnlib.reduce(lambda y: y, self.outputs[layer][0].local, out=next(slots))
+            for weights in network.l2_scales:
+                share = 1 / weights.values.redundant_comm.size
+                dnnlib.reduce(lambda w, s: s * w * w, weights.values.local, share, out=next(slots))
+            if totals.size:
+                network.grid.comm.allreduce(totals)
+        return totals
+
+    def backward(self, use: Callable[[Weights, DistMatrix], None]) -> None:
+        """Backprop, handing each finished gradient to `use`.
+
+        A gradient that needs a sum over ranks is posted after its last user, and awaited at the
+        end. Any other is used at once, while it is in cache, and its memory then serves the next.
+        """
+        signals = self._seeds()
+        unfinished = {w: None for w in self.network.weights if w.trainable}
+        last_user = {w: layer for layer in reversed(self.layers) for w in layer.weights}
+        in_flight: dict[Weights, Callable[[], DistMatrix]] = {}
+        for weights in unfinished:
+            weights.clear_gradient()
+
+        def finish(weights: Weights, wait: Callable[[], DistMatrix]) -> None:
+            with labelled(weights.name):
+                use(weights, self._with_penalty(weights, wait()))
+
+        for layer in reversed(self.layers):
+            self._backprop(layer, signals)
+            for weights in layer.weights:
+                if last_user[weights] is layer and weights in unfinished:
+                    del unfinished[weights]
+                    is_local = weights.gradient_is_local
+                    with labelled(weights.name):
+                        in_flight[weights] = weights.start_reduction()
+                    if is_local:
+                        finish(weights, in_flight.pop(weights))
+        in_flight |= {weights: weights.start_reduction() for weights in unfinished}
+        for weights, wait in in_flight.items():
+            finish(weights, wait)
+
+    def _seeds(self) -> dict[Source, list[DistMatrix]]:
+        """Backprop starts from scale / B for each sample of each term."""
+        signals: dict[Source, list[DistMatrix]] = defaultdict(list)
+        for term in self.network.terms:
+            seed = self.outputs[term.layer][0].like()
+            with labelled("objective"):
+                entrywise_map(lambda c: c, term.scale / self.context.batch_size, out=seed)
+            signals[Source(term.layer, 0)].append(seed)
+        return signals
+
+    def _backprop(self, layer: Layer, signals: dict[Source, list[DistMatrix]]) -> None:
+        outputs = self.outputs[layer]
+        arrived = [signals.pop(Source(layer, k), []) for k in range(len(outputs))]
+        if layer not in self._wants_gradient or not any(arrived):
+            return
+        with _running(layer):
+            output_grads = list(map(_total, arrived, outputs))
+            input_grads = [x.like() for x in self._inputs[layer]]
+            layer.bp_compute(self._inputs[layer], output_grads, input_grads)
+        for source, gradient in zip(self.network.sources[layer], input_grads, strict=True):
+            signals[source].append(gradient)
+
+    def _with_penalty(self, weights: Weights, gradient: DistMatrix) -> DistMatrix:
+        if (scale := self.network.l2_scales.get(weights)) is None:
+            return gradient
+        total = gradient.like()
+        entrywise_map(lambda g, w: g + scale * w, gradient, weights.values, out=total)
+        return total
+
+
+def _total(signals: Sequence[DistMatrix], output: DistMatrix) -> DistMatrix:
+    """The sum of the children's error signals, distributed as the output is."""
+    if len(signals) == 1 and signals[0].dtype == output.dtype:
+        return read_proxy(signals[0], output.dist, aligned_with=output)
+    total = output.like()
+    add_up(signals, total)
+    return total
+
+
+@contextlib.contextmanager
+def _running(layer: Layer) -> Iterator[None]:
+    with blaming(layer.label), labelled(layer.name):
+        yield

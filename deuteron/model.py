@@ -1,0 +1,165 @@
+"""The model: a graph with its objective, and the calls that take it one step at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+import dnnlib
+from deuteron.engine.feed import Batch
+from deuteron.engine.network import Network
+from deuteron.engine.session import Session
+from deuteron.engine.step import Purpose, Results, StepKind
+from deuteron.objective import LayerTerm, Metric, ObjectiveFunction
+from deuteron.optimizers import Optimizer
+from distmat import Grid
+from distmat.comm.verdict import failing_together
+from dnnlib import Backend
+from layers import Layer, Weights, traverse_layer_graph
+from layers.naming import as_list
+from operators.arguments import Argument, checked_count, unknown
+from operators.datatype import as_dtype
+
+if TYPE_CHECKING:
+    from deuteron.callbacks.callback import Callback
+
+DEFAULT_SEED = 42
+
+
+class Model:
+    """A graph of layers, what to minimize and what to report (`lbann::model`).
+
+    `layers` is expanded to all that is connected to it. Every rank builds the same model, and
+    makes the same calls on it with the same whole mini-batches. `history[mode][name]` lists the
+    objective or a metric for each epoch of "train" and "validate", and each pass of "test".
+    """
+
+    def __init__(
+        self,
+        epochs: int = 0,
+        layers: Layer | Iterable[Layer] = (),
+        weights: Weights | Iterable[Weights] = (),
+        objective_function: Any = None,
+        metrics: Metric | Iterable[Metric] = (),
+        callbacks: Callback | Iterable[Callback] = (),
+        name: str | None = None,
+    ) -> None:
+        self.epochs, self.name = epochs, name or "model0"
+        self.objective_function = ObjectiveFunction(objective_function)
+        self.metrics: list[Metric] = as_list(metrics)
+        self.callbacks: list[Callback] = as_list(callbacks)
+        for metric in self.metrics:
+            if not isinstance(metric, Metric):
+                raise TypeError(
+                    f"metrics must be Metric objects, as in Metric(layer), not {metric!r}"
+                )
+        terms = [x for x in self.objective_function.terms if isinstance(x, LayerTerm)]
+        roots = as_list(layers) + [x.layer for x in (*terms, *self.metrics)]
+        self.layers = list(traverse_layer_graph(roots))
+        used = (w for layer in self.layers for w in layer.weights)
+        self.weights: list[Weights] = list(dict.fromkeys([*used, *as_list(weights)]))
+        self.history: dict[str, dict[str, list[float]]] = {}
+        self._session: Session | None = None
+
+    def setup(
+        self,
+        batch_size: int,
+        input_dims: Mapping[str, int | Iterable[int]] | None = None,
+        optimizer: Optimizer | None = None,
+        grid: Grid | None = None,
+        dtype: DTypeLike = "float32",
+        seed: int = DEFAULT_SEED,
+        backend: str | Backend | None = None,
+    ) -> None:
+        """Check the graph, initialize the weights and record a step. Training starts afresh.
+
+        `input_dims` gives the dims of each data field. The default grid is `Grid.tall()`.
+        """
+        if grid is not None and not isinstance(grid, Grid):
+            raise TypeError(f"grid must be a distmat.Grid, such as Grid(height=2), not {grid!r}")
+        grid = grid or Grid.tall()
+        with failing_together(grid.comm):
+            batch_size = checked_count("batch_size", batch_size, least=1)
+            seed = checked_count("seed", seed, least=None) % 2**63
+            dims = {
+                field: Argument(f"input_dims[{field!r}]", int, repeated=True).convert(value) or (1,)
+                for field, value in (input_dims or {}).items()
+            }
+            objective = ObjectiveFunction(self.objective_function)
+            with dnnlib.using(backend := dnnlib.get_backend(backend)):
+                network = Network(self.layers, objective, self.metrics, dims, grid, as_dtype(dtype))
+            session = Session(network, batch_size, seed, backend)
+            session.set_optimizer(optimizer)
+            session.record(StepKind("train" if session.can_train else "evaluate", batch_size))
+        self._session, self.history = session, {}
+
+    @property
+    def is_set_up(self) -> bool:
+        return self._session is not None
+
+    @property
+    def session(self) -> Session:
+        if self._session is None:
+            raise RuntimeError("the model is not set up; call model.setup(...) or run(...) first")
+        return self._session
+
+    @property
+    def grid(self) -> Grid:
+        return self.session.network.grid
+
+    def train_step(self, batch: Batch) -> float:
+        """Update the weights once. Returns the objective before the update."""
+        return self.step("train", batch)[0]["objective"]
+
+    def gradients(self, batch: Batch) -> tuple[float, dict[str, NDArray[Any]]]:
+        """The objective, and its whole gradient for all weights that are trained, by name.
+
+        This is the next `train_step` without its update: even the dropout masks are the same.
+        """
+        statistics, results = self.step("gradients", batch)
+        trained = [w for w in self.session.network.weights if w.trainable]
+        return statistics["objective"], {w.name: w.gathered(results.gradients[w]) for w in trained}
+
+    def step(self, purpose: Purpose, batch: Batch) -> tuple[dict[str, float], Results]:
+        """The objective and metrics of one mini-batch, and what else its step leaves behind."""
+        session = self.session
+        size = session.count_samples(batch, purpose)
+        if size > session.batch_size:
+            raise ValueError(
+                f"the batch has {size} samples, but the model was set up with batch_size="
+                f"{session.batch_size}; pass fewer, or set it up for more"
+            )
+        results = session.run(StepKind(purpose, size), batch)
+        return session.statistics(results.totals, size), results
+
+    def predict(self, batch: Batch, layer: Layer | str) -> NDArray[Any]:
+        """A layer's output outside training, as a (B, *dims) array on every rank.
+
+        The batch may have any size, and needs only the fields that the layer depends on.
+        """
+        session = self.session
+        layer = session.network.find(layer)
+        size = session.count_samples(batch, "predict", (layer,))
+        prediction = np.empty((size, *layer.output_dims[0]), layer.dtype)
+        for first in range(0, size, session.batch_size):
+            part = prediction[first : first + session.batch_size]
+            (output,) = session.run(StepKind("predict", len(part), (layer,)), batch, first).outputs
+            part[...] = output.to_numpy().T.reshape(part.shape)
+        return prediction
+
+    def get_weights(self) -> dict[str, NDArray[Any]]:
+        """A copy of all weights on every rank, by name and in PyTorch's shapes."""
+        return {w.name: w.gathered(w.values) for w in self.session.network.weights}
+
+    def set_weights(self, arrays: Mapping[str, Any]) -> None:
+        """Overwrite the named weights. If any name or shape is wrong, none is changed."""
+        known = self.session.network.weights_by_name
+        for name in arrays:
+            if name not in known:
+                raise ValueError(unknown("weights", name, known))
+        matrices = {name: known[name].as_matrix(array) for name, array in arrays.items()}
+        for name, matrix in matrices.items():
+            known[name].values.assign(matrix)

@@ -1,0 +1,59 @@
+"""What a model minimizes, and what it reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from layers import Layer, Weights
+from layers.naming import as_list
+
+
+@dataclass
+class LayerTerm:
+    """scale × the mini-batch mean of a layer that has one entry per sample."""
+
+    layer: Layer
+    scale: float = 1.0
+
+
+class L2WeightRegularization:
+    """scale/2 · Σw², over these weights or else over all that are trained."""
+
+    def __init__(self, weights: Weights | Iterable[Weights] = (), scale: float = 1.0) -> None:
+        self.weights: list[Weights] = as_list(weights)
+        self.scale = scale
+
+
+class ObjectiveFunction:
+    """A sum of terms. A bare layer stands for its `LayerTerm`."""
+
+    def __init__(self, terms: Any = ()) -> None:
+        self.terms: list[LayerTerm | L2WeightRegularization] = []
+        for term in as_list(terms):
+            self.add_term(term)
+
+    def add_term(
+        self, term: Layer | LayerTerm | L2WeightRegularization | ObjectiveFunction
+    ) -> None:
+        if isinstance(term, ObjectiveFunction):
+            self.terms += term.terms
+        elif isinstance(term, Layer):
+            self.terms.append(LayerTerm(term))
+        elif isinstance(term, LayerTerm | L2WeightRegularization):
+            self.terms.append(term)
+        else:
+            raise TypeError(
+                "a term of the objective function must be a layer, a LayerTerm or an "
+                f"L2WeightRegularization, not {term!r}"
+            )
+
+
+class Metric:
+    """The mean over samples of a layer with one entry. The unit "%" multiplies it by 100."""
+
+    def __init__(self, layer: Layer, name: str | None = None, unit: str = "") -> None:
+        if not isinstance(layer, Layer):
+            raise TypeError(f"a Metric needs a layer, not {layer!r}")
+        self.layer, self.name, self.unit = layer, name or layer.name, unit

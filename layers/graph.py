@@ -1,0 +1,63 @@
+"""Walking a graph of layers, without recursion, so that depth is no limit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from layers.layer import Layer
+from layers.naming import as_list
+
+
+def traverse_layer_graph(layers: Layer | Iterable[Layer]) -> Iterator[Layer]:
+    """Every layer connected to these, through parents or children. Parents come first."""
+    connected = reachable(as_list(layers), lambda layer: layer.parents + layer.children)
+    in_order_made = sorted(connected, key=lambda layer: layer.serial)
+    yield from after_dependencies(in_order_made, lambda layer: layer.parents, allow_cycles=True)
+
+
+def reachable(roots: Iterable[Layer], neighbours: Callable[[Layer], list[Layer]]) -> list[Layer]:
+    found = list(dict.fromkeys(roots))
+    for root in found:
+        if not isinstance(root, Layer):
+            raise TypeError(f"expected a layer, not {root!r}")
+    seen = set(found)
+    for layer in found:  # grows as it goes
+        for other in neighbours(layer):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found
+
+
+def dependencies(layer: Layer) -> list[Layer]:
+    """The layers that must be set up before this one."""
+    return layer.parents + as_list(layer.hint_layer)
+
+
+def after_dependencies(
+    roots: Iterable[Layer],
+    needs: Callable[[Layer], list[Layer]] = dependencies,
+    allow_cycles: bool = False,
+) -> list[Layer]:
+    """The roots and all they need, depth first: each layer comes after those it needs."""
+    ordered: dict[Layer, None] = {}
+    for root in roots:
+        path = {} if root in ordered else {root: iter(needs(root))}
+        while path:
+            layer = next(reversed(path))
+            needed = next(path[layer], None)
+            if needed is None:
+                del path[layer]
+                ordered[layer] = None
+            elif needed in path:
+                if not allow_cycles:
+                    raise ValueError(_describe_cycle(list(path), needed))
+            elif needed not in ordered:
+                path[needed] = iter(needs(needed))
+    return list(ordered)
+
+
+def _describe_cycle(path: list[Layer], start: Layer) -> str:
+    names = [f'"{layer.name}"' for layer in (start, *reversed(path[path.index(start) :]))]
+    shown = names if len(names) <= 12 else [*names[:6], "...", *names[-5:]]
+    return f"the layer graph has a cycle: {' → '.join(shown)}; remove one of these links"

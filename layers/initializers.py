@@ -1,0 +1,135 @@
+"""Initial values of weights. Random ones depend on an entry's global index, not on its rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from distmat import DistMatrix, entrywise_map
+from dnnlib import fn
+from operators.arguments import Declared, Floats
+
+Fans: TypeAlias = tuple[int, int]
+"""The inputs that feed one output, and the outputs that one input feeds."""
+
+Key: TypeAlias = tuple[int, ...]
+
+
+class Initializer(Declared):
+    def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
+        """Set this rank's entries of `values`."""
+        raise NotImplementedError(f"{self.label} must define fill(self, values, fans, random_key)")
+
+
+class ConstantInitializer(Initializer):
+    value: float = 0.0
+
+    def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
+        entrywise_map(lambda: self.value, out=values)
+
+
+class ValueInitializer(Initializer):
+    """The given numbers, in column-major order as in LBANN. `values_d` is another name for them."""
+
+    values: Floats = ()
+    values_d: Floats = ()
+
+    def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
+        given = np.array(self.values or self.values_d)
+        if given.size != math.prod(values.shape):
+            raise ValueError(
+                f"{self.label} has {given.size} values for a {values.height}×{values.width} "
+                "matrix; give one for each entry, column by column"
+            )
+        values.assign(given.reshape(values.shape, order="F"))
+
+
+class UniformInitializer(Initializer):
+    """Uniform between `min` and `max`. As in LBANN, two zeros mean 0 to 1."""
+
+    min: float = 0.0
+    max: float = 0.0
+
+    def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
+        span = self.max - self.min if self.min or self.max else 1.0
+        _draw(values, fn.uniform, random_key, self.min, span)
+
+
+class NormalInitializer(Initializer):
+    """As in LBANN, two zeros mean the standard normal distribution."""
+
+    mean: float = 0.0
+    standard_deviation: float = 0.0
+
+    def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
+        deviation = self.standard_deviation if self.mean or self.standard_deviation else 1.0
+        _draw(values, fn.normal, random_key, self.mean, deviation)
+
+
+class _ScaledNormal(Initializer):
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        raise NotImplementedError
+
+    def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
+        _draw(values, fn.normal, random_key, 0.0, math.sqrt(self.variance(*fans)))
+
+
+class _ScaledUniform(Initializer):
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        raise NotImplementedError
+
+    def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
+        bound = math.sqrt(3 * self.variance(*fans))
+        _draw(values, fn.uniform, random_key, -bound, 2 * bound)
+
+
+class GlorotNormalInitializer(_ScaledNormal):
+    """Normal, with variance 2 / (fan-in + fan-out)."""
+
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        return 2 / (fan_in + fan_out)
+
+
+class GlorotUniformInitializer(_ScaledUniform):
+    """Uniform, with variance 2 / (fan-in + fan-out)."""
+
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        return 2 / (fan_in + fan_out)
+
+
+class HeNormalInitializer(_ScaledNormal):
+    """Normal, with variance 2 / fan-in."""
+
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        return 2 / fan_in
+
+
+class HeUniformInitializer(_ScaledUniform):
+    """Uniform, with variance 2 / fan-in."""
+
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        return 2 / fan_in
+
+
+class LeCunNormalInitializer(_ScaledNormal):
+    """Normal, with variance 1 / fan-in."""
+
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        return 1 / fan_in
+
+
+class LeCunUniformInitializer(_ScaledUniform):
+    """Uniform, with variance 1 / fan-in."""
+
+    def variance(self, fan_in: int, fan_out: int) -> float:
+        return 1 / fan_in
+
+
+def _draw(
+    values: DistMatrix, random: Callable[..., Any], key: Key, shift: float, scale: float
+) -> None:
+    indices = values.global_cols, values.global_rows
+    entrywise_map(lambda j, i: shift + scale * random(*key, j, i), *indices, out=values)

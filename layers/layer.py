@@ -1,0 +1,247 @@
+"""The layer: a node of the user's graph and, on a private copy, its implementation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from distmat import MC, MR, STAR, VC, DistMatrix, Grid
+from distmat.distribution import Pair
+from dnnlib.placeholder import Array
+from layers.initializers import Initializer
+from layers.naming import RankCounter, as_list, check_name
+from layers.weights import Weights, WeightsProxy, WeightsShape
+from operators.arguments import Declared, unknown
+from operators.datatype import as_dtype
+
+Dims: TypeAlias = tuple[int, ...]
+"""The shape of one sample. A scalar has the dims (1,)."""
+
+Matrices: TypeAlias = Sequence[DistMatrix]
+"""Mini-batches: features × samples, with each sample flattened in C order."""
+
+LAYOUTS: dict[str, Pair] = {"data_parallel": (STAR, VC), "model_parallel": (MC, MR)}
+
+_OPTIONS = "parents children weights name device data_layout datatype hint_layer parallel_strategy"
+_counter = RankCounter("layer")
+
+
+@dataclass(frozen=True)
+class StepContext:
+    """What a layer may know about the step that it is part of."""
+
+    batch_size: int
+    training: bool
+    seed: int
+    number: Array  # a 0-d integer, so that one recording serves every step
+
+
+class Layer(Declared):
+    """The base of all layers (`lbann::Layer`). Positional arguments are its parents.
+
+    A subclass declares its arguments as annotated attributes, and overrides what it needs of
+    `setup_dims`, `setup_data`, `fp_compute` and `bp_compute`. These run on a private copy, which
+    has `input_dims`, `output_dims`, `grid`, `dist`, `dtype` and, within a step, `step`.
+
+    The two compute methods run once, to be recorded. They call `distmat` and `dnnlib` primitives,
+    and never look at values or ask which rank they are on.
+    """
+
+    num_parents: ClassVar[int | None] = 1
+    """None stands for one or more."""
+
+    differentiable: ClassVar[bool] = True
+    """False for a layer that passes no gradient back, and so needs no `bp_compute`."""
+
+    global_count = _counter
+
+    def __init__(
+        self,
+        *args: Layer | Iterable[Layer],
+        parents: Layer | Iterable[Layer] = (),
+        children: Layer | Iterable[Layer] = (),
+        weights: Weights | Iterable[Weights] = (),
+        name: str | None = None,
+        device: str | None = None,
+        data_layout: str | None = None,
+        datatype: Any = None,
+        hint_layer: Layer | None = None,
+        parallel_strategy: dict[str, int] | None = None,
+        **arguments: Any,
+    ) -> None:
+        self.serial = _counter.advance()
+        self.name = name or f"layer{self.serial}"
+        self.device, self.data_layout, self.datatype = device, data_layout, datatype
+        self.hint_layer, self.parallel_strategy = hint_layer, dict(parallel_strategy or {})
+        self.parents: list[Layer] = []
+        self.children: list[Layer] = []
+        self.weights: list[Weights] = []
+        self.position = 0  # in the model's order; it keys the layer's random numbers
+        super().__init__(**arguments)
+        self.add_weights(weights)
+        # Link last, so that a call that fails leaves the graph as it was.
+        parents = self._only(Layer, [p for group in (*args, parents) for p in as_list(group)])
+        children = self._only(Layer, children)
+        self.add_parent(parents)
+        self.add_child(children)
+
+    # The graph
+
+    def add_parent(self, parent: Layer | Iterable[Layer]) -> None:
+        for layer in self._only(Layer, parent):
+            self.parents.append(layer)
+            layer.children.append(self)
+
+    def add_child(self, child: Layer | Iterable[Layer]) -> None:
+        for layer in self._only(Layer, child):
+            layer.add_parent(self)
+
+    def add_weights(self, weights: Weights | Iterable[Weights]) -> None:
+        self.weights.extend(self._only(Weights, weights))
+
+    def __call__(self, parent: Layer | Iterable[Layer]) -> None:
+        self.add_parent(parent)
+
+    # What a subclass overrides
+
+    def rewrite(self) -> list[Layer]:
+        """Change this copy's parents for better ones, and return any layers that this adds."""
+        return []
+
+    def setup_dims(self) -> Dims:
+        """Check `input_dims`, and return the output's dims. By default all are the same."""
+        return self.common_input_dims()
+
+    def whole_axes(self) -> Sequence[int]:
+        """The axes of a sample that must not be split over ranks. Inputs are moved to suit."""
+        return ()
+
+    def setup_data(self) -> None:
+        """Call `declare_weights` for each of the layer's weights, in order."""
+
+    def input_dist(self, index: int) -> Pair | None:
+        """The distribution that an input arrives in. None takes it as its parent left it."""
+        return self.dist
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        """Write every entry of the outputs."""
+        raise NotImplementedError("a layer must define fp_compute(self, inputs, outputs)")
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        """Write the gradient for each input that `wants_gradient`, and add those of the weights.
+
+        Writing one that is not wanted is harmless: local work that nobody reads is dropped.
+        """
+        raise NotImplementedError(
+            "the objective depends on this layer, so it must define "
+            "bp_compute(self, inputs, output_grads, input_grads)"
+        )
+
+    # What a subclass uses
+
+    def common_input_dims(self) -> Dims:
+        if len(set(self.input_dims)) > 1:
+            found = zip(self.parents, self.input_dims, strict=True)
+            listed = ", ".join(f'{list(dims)} from "{parent.name}"' for parent, dims in found)
+            raise ValueError(f"its inputs must have the same dims, but it gets {listed}")
+        return self.input_dims[0]
+
+    def declare_weights(
+        self,
+        suffix: str,
+        rows: Dims,
+        cols: Dims = (),
+        *,
+        initializer: Initializer | None = None,
+        dist: Pair | None = None,
+        fans: tuple[int, int] | None = None,
+    ) -> WeightsProxy:
+        """The layer's next weights: those the user passed, else new ones named after `suffix`.
+
+        They are a prod(rows) × prod(cols) matrix, whose rows are by default spread like the
+        layer's features. `initializer` is for new weights, and `fans` are (fan-in, fan-out).
+        """
+        if len(self.proxies) == len(self.weights):
+            self.weights.append(Weights(initializer, name=f"{self.name}_{suffix}"))
+        weights, dist = self.weights[len(self.proxies)], dist or (self.dist[0], STAR)
+        weights.declare(WeightsShape(tuple(rows), tuple(cols)), dist, self.dtype, fans)
+        self.proxies.append(WeightsProxy(weights, dist, self.dtype))
+        return self.proxies[-1]
+
+    def stand_in(self, kind: type[Layer], suffix: str) -> Layer:
+        """For `rewrite`: a layer of another kind, with this one's parents and options."""
+        other = kind.__new__(kind)
+        other.__dict__.update(self.__dict__, name=f"{self.name}_{suffix}", parents=self.parents[:])
+        return other
+
+    @property
+    def random_key(self) -> tuple[Any, ...]:
+        """Operands to pass on to `fn.uniform` or `fn.normal`, followed by global indices."""
+        return self.step.seed, self.position, self.step.number
+
+    # What the model calls
+
+    def setup(self, input_dims: list[Dims], grid: Grid, dtype: np.dtype[Any]) -> None:
+        self.check_arguments()
+        self._check_options()
+        self.input_dims, self.grid, self.dtype = input_dims, grid, as_dtype(self.datatype, dtype)
+        self.output_dims = [_checked_dims(self.setup_dims())]
+        layout = None if self.whole_axes() else self.data_layout
+        self.dist = LAYOUTS[layout or "data_parallel"]
+        self.proxies: list[WeightsProxy] = []
+        self.setup_data()
+        if len(self.weights) > len(self.proxies):
+            raise ValueError(
+                f"it was given {len(self.weights)} weights but uses {len(self.proxies)}; "
+                "pass fewer, or switch on the option that needs them"
+            )
+
+    def enter(self, step: StepContext, wants_gradient: Sequence[bool]) -> None:
+        self.step, self.wants_gradient = step, wants_gradient
+
+    def new_outputs(self, batch_size: int) -> list[DistMatrix]:
+        shapes = [(math.prod(dims), batch_size) for dims in self.output_dims]
+        return [DistMatrix(self.grid, self.dist, self.dtype, shape=s, align=(0, 0)) for s in shapes]
+
+    @property
+    def label(self) -> str:
+        return f'{type(self).__name__} layer "{self.name}"'
+
+    def _check_options(self) -> None:
+        check_name(self.name)
+        if self.data_layout and self.data_layout not in LAYOUTS:
+            raise ValueError(unknown("data_layout", self.data_layout, LAYOUTS))
+        if str(self.device or "cpu").lower() not in ("cpu", "gpu"):
+            raise ValueError(f"device must be 'cpu' or 'gpu', not {self.device!r}")
+        if any(count > 1 for count in self.parallel_strategy.values()):
+            raise ValueError("splitting a sample with parallel_strategy is not supported; omit it")
+        expected, found = self.num_parents, len(self.parents)
+        if found != expected and (expected is not None or not found):
+            count = "at least 1" if expected is None else expected
+            raise ValueError(f"it needs {count} parent layer(s), but has {found}")
+
+    def _only(self, kind: type, values: Any) -> list[Any]:
+        for value in (values := as_list(values)):
+            if not isinstance(value, kind):
+                raise TypeError(
+                    f"{self.label} expected a {kind.__name__} object, not {value!r}; only parent "
+                    "layers are passed by position, and everything else by keyword"
+                )
+        return list(values)
+
+    def _accepted_names(self) -> list[str]:
+        return [*self.arguments, *_OPTIONS.split()]
+
+    def __repr__(self) -> str:
+        return f"<{self.label}>"
+
+
+def _checked_dims(dims: Iterable[int]) -> Dims:
+    dims = tuple(dims)
+    if not dims or not all(isinstance(n, int | np.integer) and n > 0 for n in dims):
+        raise ValueError(f"its output would have the dims {list(dims)}; each must be at least 1")
+    return tuple(map(int, dims))

@@ -1,0 +1,1 @@
+"""Layers that give one number for each sample."""

@@ -1,0 +1,43 @@
+"""The squared L2 norm, step for step as in LBANN's `l2_norm2_impl.hpp`."""
+
+from __future__ import annotations
+
+import dnnlib
+from distmat import STAR, DistMatrix, copy
+from layers.layer import Dims, Layer, Matrices
+
+
+class L2Norm2(Layer):
+    """y = Σᵢ xᵢ², and dx = 2·x·dy.
+
+    The workspace is one row, spread like the input's columns: [STAR,MR] beside [MC,MR]. Its
+    replicas are the ranks that share a sample, so summing over them completes each norm.
+    """
+
+    def setup_dims(self) -> Dims:
+        return (1,)
+
+    def setup_data(self) -> None:
+        self.workspace = DistMatrix(self.grid, (STAR, self.dist[1]), self.dtype)
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        (x,), (y,), workspace = inputs, outputs, self.workspace
+        workspace.empty()
+        workspace.align_with(x)
+        workspace.resize(1, x.width)
+
+        dnnlib.reduce(lambda x: x * x, x.local, out=workspace.local)
+        workspace.allreduce(workspace.redundant_comm)
+        copy(workspace, y)
+
+        workspace.empty()
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        (x,), (dy,), (dx,), workspace = inputs, output_grads, input_grads, self.workspace
+        workspace.empty()
+        workspace.align_with(x)
+        copy(dy, workspace)
+
+        dnnlib.entrywise(lambda x, dy: 2 * x * dy, x.local, workspace.local, out=dx.local)
+
+        workspace.empty()

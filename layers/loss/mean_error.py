@@ -1,0 +1,24 @@
+"""Mean errors over the entries of a sample."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distmat import copy, entrywise_map, partial_sums
+from layers.layer import Matrices
+from layers.loss.loss import Loss
+
+
+class MeanSquaredError(Loss):
+    """y = Σᵢ (xᵢ − tᵢ)² / n, for samples of n entries."""
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        share = 1 / self.num_entries
+        copy(partial_sums(lambda x, t: share * (x - t) ** 2, *inputs, axis=0), *outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        def gradients(x: Any, t: Any, dy: Any) -> Any:
+            dx = 2 / self.num_entries * dy * (x - t)
+            return dx, -dx
+
+        entrywise_map(gradients, *inputs, *output_grads, out=input_grads)

@@ -1,0 +1,48 @@
+"""Automatic names, and error messages that carry a name."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from distmat.comm.world import rank_state
+
+
+class RankCounter:
+    """A class attribute that counts instances. Each simulated rank has a count of its own."""
+
+    def __init__(self, key: str) -> None:
+        self._key = f"{key} count"
+
+    def __get__(self, instance: object, owner: type) -> int:
+        return int(rank_state().get(self._key, 0))
+
+    def advance(self) -> int:
+        count = rank_state()[self._key] = self.__get__(None, object) + 1
+        return count
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or name.split() != [name]:
+        raise ValueError(f"a name must be text without white space, not {name!r}")
+
+
+def as_list(value: Any) -> list[Any]:
+    """LBANN takes one object wherever it takes several."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Put `culprit` in front of the message of any exception from this block."""
+    try:
+        yield
+    except Exception as error:
+        if error.args != (str(error),):
+            error.add_note(f"Raised in {culprit}.")
+        elif not str(error).startswith(culprit):
+            error.args = (f"{culprit}: {error}",)
+        raise

@@ -1,0 +1,182 @@
+"""Weights: their values, and the gradient that their layers add up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import dnnlib
+from distmat import DistMatrix, Grid, read_proxy
+from distmat.distribution import Pair
+from distmat.maps import add_up
+from distmat.redistribution import start_copy
+from layers.initializers import ConstantInitializer, Initializer
+from layers.naming import RankCounter, check_name
+from operators.datatype import as_dtype
+
+_counter = RankCounter("weights")
+
+
+@dataclass(frozen=True)
+class WeightsShape:
+    """A tensor of shape rows + cols, stored as a matrix. A vector has no `cols`."""
+
+    rows: tuple[int, ...]
+    cols: tuple[int, ...] = ()
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return math.prod(self.rows), math.prod(self.cols)
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The shape that users see, which is PyTorch's."""
+        return self.rows + self.cols
+
+
+class Weights:
+    """Trainable values (`lbann::weights`). Pass one object to several layers to share it.
+
+    The first layer that uses them sets their shape and distribution. Without an initializer they
+    start as zeros, and without an optimizer they get the model's.
+    """
+
+    global_count = _counter
+
+    def __init__(
+        self,
+        initializer: Initializer | None = None,
+        optimizer: Any = None,
+        name: str | None = None,
+        datatype: Any = None,
+    ) -> None:
+        self.name = name or f"weights{_counter.advance()}"
+        if initializer is not None and not isinstance(initializer, Initializer):
+            raise TypeError(
+                f"{self.label} needs an initializer object, such as HeNormalInitializer(), "
+                f"not {initializer!r}"
+            )
+        self.initializer, self.optimizer, self.datatype = initializer, optimizer, datatype
+        self.trainable = True
+        self.is_declared = False
+
+    @property
+    def label(self) -> str:
+        return f'weights "{self.name}"'
+
+    def __repr__(self) -> str:
+        return f"<{self.label}>"
+
+    # The rest runs on a model's private copy.
+
+    def declare(
+        self, shape: WeightsShape, dist: Pair, dtype: np.dtype[Any], fans: tuple[int, int] | None
+    ) -> None:
+        check_name(self.name)
+        if not self.is_declared:
+            self.shape, self.dist, self.dtype = shape, dist, as_dtype(self.datatype, dtype)
+            self.fans = fans or shape.matrix[::-1]
+            self.is_declared = True
+        elif shape.matrix != self.shape.matrix:
+            raise ValueError(
+                f"it needs {self.label} with the dims {list(shape.dims)}, but another layer gave "
+                f"them {list(self.shape.dims)}; layers can share weights of one size only"
+            )
+
+    def allocate(self, grid: Grid) -> None:
+        self.values = DistMatrix(grid, self.dist, self.dtype, shape=self.shape.matrix, align=(0, 0))
+
+    def initialize(self, *random_key: int) -> None:
+        """Each rank computes its own entries, and no others."""
+        initializer = self.initializer or ConstantInitializer()
+        initializer.check_arguments()
+        initializer.fill(self.values, self.fans, random_key)
+
+    def gathered(self, matrix: DistMatrix) -> NDArray[Any]:
+        """The values, or a matrix like them, as a whole array on every rank."""
+        return np.ascontiguousarray(matrix.to_numpy()).reshape(self.shape.dims)
+
+    def as_matrix(self, array: Any) -> NDArray[Any]:
+        """The inverse of `gathered`, which also takes the stored matrix's own shape."""
+        array = np.asarray(array)
+        if (
+            array.shape not in (self.shape.dims, self.shape.matrix)
+            or array.dtype.kind not in "biuf"
+        ):
+            raise ValueError(
+                f"{self.label} need real numbers of shape {self.shape.dims}, not {array.dtype} "
+                f"of shape {array.shape}"
+            )
+        matrix: NDArray[Any] = array.reshape(self.shape.matrix)
+        return matrix
+
+    def clear_gradient(self) -> None:
+        self._terms: list[DistMatrix] = []
+
+    def add_gradient(self, term: DistMatrix) -> None:
+        """Terms that lie alike are added locally, so that they share one reduction."""
+        if term.shape != self.shape.matrix:
+            raise ValueError(
+                f"a gradient for {self.label} must have shape {self.shape.matrix}, not {term.shape}"
+            )
+        for index, earlier in enumerate(self._terms):
+            if earlier.layout == term.layout:
+                total = self._terms[index] = term.like()
+                total.partial = term.partial
+                dnnlib.entrywise(lambda a, b: a + b, earlier.local, term.local, out=total.local)
+                return
+        self._terms.append(term)
+
+    @property
+    def gradient_is_local(self) -> bool:
+        """Whether completing the gradient takes no message."""
+        here = self.values.layout.simplified()
+        return all(term.layout.simplified() == here for term in self._terms)
+
+    def start_reduction(self) -> Callable[[], DistMatrix]:
+        """Post the sums over ranks. The result waits for them, and returns the gradient.
+
+        For replicated weights that is LBANN's all-reduce over the gradient's redundant
+        communicator.
+        """
+        terms, self._terms = self._terms, []
+        parts = [self.values.like() for _ in terms]
+        pending = [start_copy(term, part) for term, part in zip(terms, parts, strict=True)]
+
+        def finish() -> DistMatrix:
+            for wait in pending:
+                wait()
+            gradient = self.values.like()
+            add_up(parts, gradient)
+            return gradient
+
+        return finish
+
+
+@dataclass(frozen=True)
+class WeightsProxy:
+    """One layer's access to weights, in its own distribution and dtype (`lbann::WeightsProxy`)."""
+
+    weights: Weights
+    dist: Pair
+    dtype: np.dtype[Any]
+
+    @property
+    def values(self) -> DistMatrix:
+        """For reading. This is a free view unless another layer chose how they are stored."""
+        values = read_proxy(self.weights.values, self.dist)
+        return values if values.dtype == self.dtype else values.astype(self.dtype)
+
+    @property
+    def wants_gradient(self) -> bool:
+        return self.weights.trainable
+
+    def add_gradient(self, term: DistMatrix) -> None:
+        """Add a term, as a rule partial over whatever split the samples. Do not reduce it."""
+        if self.wants_gradient:
+            self.weights.add_gradient(term)

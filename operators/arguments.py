@@ -1,0 +1,174 @@
+"""Arguments that are declared once, as annotated class attributes.
+
+The constructor, its checks, the description and the stored form all derive from them::
+
+    class Clamp(Operator):
+        min: float = 0.0
+        max: float = 1.0
+"""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import numbers
+import sys
+import types
+import typing
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
+
+Ints: TypeAlias = tuple[int, ...]
+"""An argument that takes one integer, or any iterable of them."""
+
+Floats: TypeAlias = tuple[float, ...]
+
+Names: TypeAlias = tuple[str, ...]
+"""An argument that takes strings, or one string with spaces between the names."""
+
+_WORDS: dict[Any, str] = {bool: "True or False", int: "an integer", float: "a number", str: "text"}
+
+
+@dataclass(frozen=True)
+class Argument:
+    """`kind` is the type of the value, or of each value if it is `repeated`."""
+
+    name: str
+    kind: Any
+    repeated: bool = False
+    choices: tuple[Any, ...] = ()
+    default: Any = None
+    required: bool = False
+
+    @classmethod
+    def from_hint(cls, name: str, hint: Any) -> Argument:
+        origin, inner = typing.get_origin(hint), typing.get_args(hint)
+        if origin in (types.UnionType, typing.Union):
+            kinds = [kind for kind in inner if kind is not types.NoneType]
+            return cls.from_hint(name, kinds[0]) if len(kinds) == 1 else cls(name, object)
+        if origin in (tuple, list, Sequence):
+            return replace(cls.from_hint(name, inner[0]), repeated=True)
+        if origin is Literal:
+            return cls(name, type(inner[0]), choices=inner)
+        return cls(name, hint if isinstance(hint, type) and hint is not Any else object)
+
+    def convert(self, value: Any) -> Any:
+        """`value` in its plain Python form. None stands for the default."""
+        value = self.default if value is None else value
+        if value is None:
+            return None
+        if not self.repeated:
+            return self._one(value)
+        if isinstance(value, np.ndarray):
+            value = value.ravel().tolist()
+        elif isinstance(value, str) and self.kind is str:
+            value = value.split()
+        elif isinstance(value, str) or not isinstance(value, Iterable):
+            value = [value]
+        return tuple(map(self._one, value))
+
+    def _one(self, value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+            value = value.item()
+        if self.choices and value not in self.choices:
+            choices = ", ".join(map(repr, self.choices))
+            raise ValueError(f"{self.name} must be one of {choices}, not {value!r}")
+        if self.kind is float and isinstance(value, numbers.Real):
+            return float(value)
+        if self.kind is bool and isinstance(value, int) and value in (0, 1):
+            return bool(value)
+        if not isinstance(value, self.kind):
+            expected = _WORDS.get(self.kind, f"of type {self.kind.__name__}")
+            subject = f"each entry of {self.name}" if self.repeated else self.name
+            raise TypeError(f"{subject} must be {expected}, not {value!r}")
+        return value
+
+
+class Declared:
+    """Every annotated class attribute is an argument, unless it is private or a `ClassVar`.
+
+    One without a default must be set before use. Arguments stay plain attributes, which may be
+    changed until then.
+    """
+
+    arguments: ClassVar[dict[str, Argument]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        declared = dict(cls.arguments)
+        for name, hint in inspect.get_annotations(cls).items():
+            if not name.startswith("_") and "ClassVar" not in str(hint):
+                declared[name] = Argument.from_hint(name, _resolved(hint, cls))
+        cls.arguments = {
+            name: replace(arg, default=getattr(cls, name, None), required=not hasattr(cls, name))
+            for name, arg in declared.items()
+        }
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        in_order = dict(zip(self.arguments, values, strict=False))
+        if len(values) > len(in_order) or in_order.keys() & named.keys():
+            raise TypeError(f"{self.label} takes each of these once: {', '.join(self.arguments)}")
+        for name in named.keys() - self.arguments.keys():
+            raise ValueError(f"{self.label}: {unknown('argument', name, self._accepted_names())}")
+        self._assign(in_order | named)
+
+    @property
+    def label(self) -> str:
+        """How error messages name this object."""
+        return type(self).__name__
+
+    def argument_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.arguments}
+
+    def check_arguments(self) -> None:
+        """Check the arguments again, now that they are about to be used."""
+        self._assign(self.argument_values())
+        for name, argument in self.arguments.items():
+            if argument.required and getattr(self, name) is None:
+                raise ValueError(f"{self.label} needs the argument {name}")
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        for name, argument in self.arguments.items():
+            try:
+                setattr(self, name, argument.convert(values.get(name)))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{self.label}: {error}") from None
+
+    def _accepted_names(self) -> list[str]:
+        return list(self.arguments)
+
+    def __repr__(self) -> str:
+        values = self.argument_values().items()
+        shown = (f"{k}={v!r}" for k, v in values if v != self.arguments[k].default)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """A complaint about a name, with the nearest known one or else a list of them."""
+    known = list(known)
+    if close := difflib.get_close_matches(str(name), known, n=1):
+        return f"unknown {what} {name!r}; did you mean {close[0]!r}?"
+    listed = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
+    return f"unknown {what} {name!r}; " + (f"choose from {listed}" if known else "there are none")
+
+
+def _resolved(hint: Any, cls: type) -> Any:
+    """A hint that `from __future__ import annotations` left as text, as a type."""
+    if not isinstance(hint, str):
+        return hint
+    module = sys.modules.get(cls.__module__)
+    try:
+        return eval(hint, {**globals(), **getattr(module, "__dict__", {})})
+    except NameError:  # imported for type checkers only
+        return object
+
+
+def checked_count(name: str, value: Any, least: int | None) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)

@@ -1,0 +1,38 @@
+"""LBANN's names for number types."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import numpy as np
+
+
+class DataType(enum.IntEnum):
+    """`lbann.DataType`. The default is the `dtype` that the model is set up with."""
+
+    DEFAULT_DATATYPE = 0
+    FLOAT = 1
+    DOUBLE = 2
+    FP16 = 3
+    COMPLEX_FLOAT = 4
+    COMPLEX_DOUBLE = 5
+
+
+_DTYPES = {DataType.FLOAT: "float32", DataType.DOUBLE: "float64"}
+
+
+def as_dtype(datatype: Any, default: Any = np.float32) -> np.dtype[Any]:
+    """The NumPy type for a `DataType`, or for anything that NumPy takes as one."""
+    if datatype is None or (isinstance(datatype, int) and datatype == DataType.DEFAULT_DATATYPE):
+        datatype = default
+    try:
+        dtype = np.dtype(_DTYPES.get(datatype, datatype))
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype not in (np.float32, np.float64):
+        raise ValueError(
+            f"the data type {getattr(datatype, 'name', datatype)!r} is not supported; use "
+            "'float32' or 'float64' (DataType.FLOAT or DataType.DOUBLE)"
+        )
+    return dtype

@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 
 CORES = int(os.environ.get("BENCHMARK_CORES", 2))
-ROUNDS = int(os.environ.get("BENCHMARK_ROUNDS", 9))
+ROUNDS = int(os.environ.get("BENCHMARK_ROUNDS", 7))
 
 
 @dataclass
@@ -75,9 +75,8 @@ def compare(title, contenders, rtol=1e-3, seconds_per_round=0.5):
 
 def report_ratio(what, ratio, at_least=None, at_most=None):
     bound, met = ("≥", ratio >= at_least) if at_most is None else ("≤", ratio <= at_most)
-    print(
-        f"  {what}: {ratio:.2f} (target {bound} {at_least or at_most}: {'met' if met else 'MISSED'})"
-    )
+    verdict = "met" if met else "MISSED"
+    print(f"  {what}: {ratio:.2f} (target {bound} {at_least or at_most}: {verdict})")
 
 
 def fastest(results, *prefixes):

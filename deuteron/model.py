@@ -13,7 +13,7 @@ from deuteron.engine.feed import Batch
 from deuteron.engine.network import Network
 from deuteron.engine.session import Session
 from deuteron.engine.step import Purpose, Results, StepKind
-from deuteron.objective import LayerTerm, Metric, ObjectiveFunction
+from deuteron.objective import Metric, ObjectiveFunction, reported_layers
 from deuteron.optimizers import Optimizer
 from distmat import Grid
 from distmat.comm.verdict import failing_together
@@ -56,9 +56,8 @@ class Model:
                 raise TypeError(
                     f"metrics must be Metric objects, as in Metric(layer), not {metric!r}"
                 )
-        terms = [x for x in self.objective_function.terms if isinstance(x, LayerTerm)]
-        roots = as_list(layers) + [x.layer for x in (*terms, *self.metrics)]
-        self.layers = list(traverse_layer_graph(roots))
+        reported = reported_layers(self.objective_function.layer_terms, self.metrics)
+        self.layers = list(traverse_layer_graph(as_list(layers) + reported))
         used = (w for layer in self.layers for w in layer.weights)
         self.weights: list[Weights] = list(dict.fromkeys([*used, *as_list(weights)]))
         self.history: dict[str, dict[str, list[float]]] = {}

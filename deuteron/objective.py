@@ -34,6 +34,10 @@ class ObjectiveFunction:
         for term in as_list(terms):
             self.add_term(term)
 
+    @property
+    def layer_terms(self) -> list[LayerTerm]:
+        return [term for term in self.terms if isinstance(term, LayerTerm)]
+
     def add_term(
         self, term: Layer | LayerTerm | L2WeightRegularization | ObjectiveFunction
     ) -> None:
@@ -57,3 +61,7 @@ class Metric:
         if not isinstance(layer, Layer):
             raise TypeError(f"a Metric needs a layer, not {layer!r}")
         self.layer, self.name, self.unit = layer, name or layer.name, unit
+
+
+def reported_layers(terms: Iterable[LayerTerm], metrics: Iterable[Metric]) -> list[Layer]:
+    return [term.layer for term in terms] + [metric.layer for metric in metrics]

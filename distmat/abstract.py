@@ -167,8 +167,8 @@ class AbstractDistMatrix:
     def _checked_align(self, axis: int, align: Any) -> int:
         if not isinstance(align, int | np.integer) or not 0 <= align < self._stride(axis):
             raise ValueError(
-                f"the {('col', 'row')[axis]} alignment of {self._dist[axis]} on a {self._grid} grid "
-                f"must be an integer from 0 to {self._stride(axis) - 1}, not {align!r}"
+                f"the {('col', 'row')[axis]} alignment of {self._dist[axis]} on a {self._grid} "
+                f"grid must be an integer from 0 to {self._stride(axis) - 1}, not {align!r}"
             )
         return int(align)
 

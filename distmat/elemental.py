@@ -96,7 +96,7 @@ class ElementalMatrix(AbstractDistMatrix):
         shape: Sequence[int] | None = None,
         dtype: DTypeLike | None = None,
     ) -> Self:
-        """A new, uninitialized matrix aligned with this one, and like it in whatever is not given."""
+        """An uninitialized matrix aligned with this one, and like it in whatever is not given."""
         dtype = self._dtype if dtype is None else dtype
         other = type(self)(self._grid, dist or self._dist, dtype, backend=self.backend)
         other.align_with(self, allow_mismatch=True)
@@ -104,7 +104,7 @@ class ElementalMatrix(AbstractDistMatrix):
         return other
 
     def empty_data(self, free: bool = True) -> None:
-        """Become 0 × 0 and stop being a view. Without `free`, a later `resize` reuses the memory."""
+        """Become 0 × 0 and stop being a view. Without `free`, `resize` reuses the memory."""
         if free:
             self._storage = None
         self._shape, self._local = (0, 0), np.empty((0, 0), self._dtype, order="F")
@@ -294,8 +294,8 @@ class ElementalMatrix(AbstractDistMatrix):
     def _refuse_if_view(self, action: str) -> None:
         if self._viewing:
             raise ValueError(
-                f"cannot {action} a {self.height}×{self.width} view, which does not own its memory; "
-                "use a copy, or call empty() to detach it"
+                f"cannot {action} a {self.height}×{self.width} view, which does not own its "
+                "memory; use a copy, or call empty() to detach it"
             )
 
 

@@ -28,7 +28,7 @@ def entrywise_map(
     or a local array such as `out.global_rows`. Matrices are first brought to the output's
     distribution, which costs nothing if they are in it.
     """
-    outputs = list(out) if isinstance(out, tuple | list) else [out]
+    outputs = list(out) if isinstance(out, Sequence) else [out]
     require_one_grid("entrywise_map", *outputs)
     model = outputs[0]
     for output in outputs:

@@ -84,7 +84,7 @@ class DistMatrix(ElementalMatrix):
         return self.astype(self.dtype)
 
     def allreduce(self, comm: Communicator, op: Reduction = "sum") -> None:
-        """Combine the local matrices of `comm`, as a rule the `redundant_comm` (`El::AllReduce`)."""
+        """Combine the local matrices of `comm`, usually `redundant_comm` (`El::AllReduce`)."""
         self.require_writable("all-reduce")
         if not set(comm.members) <= set(self.redundant_comm.members):
             raise ValueError(

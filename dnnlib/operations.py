@@ -53,8 +53,10 @@ def _erf(x: Array) -> Array:
     return np.vectorize(math.erf, otypes=[x.dtype])(x)
 
 
-def _numpy(names: str, *kinds: Kind, result: Kind | None = None) -> dict[str, Operation]:
-    return {name: Operation(getattr(np, name), *kinds, result=result) for name in names.split()}
+def _numpy(
+    names: str, lowest: Kind, highest: Kind = FLOAT, result: Kind | None = None
+) -> dict[str, Operation]:
+    return {name: Operation(getattr(np, name), lowest, highest, result) for name in names.split()}
 
 
 OPERATIONS: dict[str, Operation] = {

@@ -38,4 +38,10 @@ def execute(options: argparse.Namespace) -> int:
         if isinstance(request.code, int):
             abort(f"The script exited with status {request.code}.\n", request.code)
         abort(f"{request.code}\n")
+    except Exception as error:
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_code.co_filename != str(script):  # skip our own frames
+            trace = trace.tb_next
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        return 1
     return 0

@@ -55,7 +55,7 @@ def count_samples(
         if not _fits(tuple(found), dims) and tuple(found) != input_dims.get(name):
             raise ValueError(
                 f"{layer.label} expects samples with the dims {list(dims)}, but the field "
-                f"{name!r} has the shape {(sizes[name], *found)}, where the first axis counts samples"
+                f"{name!r} has the shape {(sizes[name], *found)}, whose first axis counts samples"
             )
     sizes = sizes or {name: len(field) for name, field in batch.items()}
     if len(set(sizes.values())) > 1 or 0 in sizes.values():

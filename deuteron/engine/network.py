@@ -5,11 +5,17 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from deuteron.objective import L2WeightRegularization, LayerTerm, Metric, ObjectiveFunction
+from deuteron.objective import (
+    L2WeightRegularization,
+    LayerTerm,
+    Metric,
+    ObjectiveFunction,
+    reported_layers,
+)
 from deuteron.optimizers import NoOptimizer
 from distmat import Grid
 from layers import Input, Layer, Weights
@@ -17,6 +23,8 @@ from layers.graph import after_dependencies, dependencies
 from layers.layer import Dims
 from layers.naming import blaming
 from operators.arguments import unknown
+
+Named = TypeVar("Named", Layer, Weights, Metric)
 
 
 class Source(NamedTuple):
@@ -43,12 +51,11 @@ class Network:
         dtype: np.dtype[Any],
     ) -> None:
         self.grid, self.dtype, self.input_dims = grid, dtype, dict(input_dims)
-        terms = [term for term in objective.terms if isinstance(term, LayerTerm)]
-        originals = in_model_order([x.layer for x in (*terms, *metrics)], layers)
+        terms = objective.layer_terms
+        originals = in_model_order(reported_layers(terms, metrics), layers)
         self._copies = _private_copies(originals)
-        self.layers = [
-            layer for copy in map(self._copies.get, originals) for layer in (*copy.rewrite(), copy)
-        ]
+        copies: list[Layer] = [self._copies[layer] for layer in originals]
+        self.layers = [layer for copy in copies for layer in (*copy.rewrite(), copy)]
         self.sources = {layer: [Source(p, 0) for p in layer.parents] for layer in self.layers}
         for layer in self.layers:
             with blaming(layer.label):
@@ -65,6 +72,7 @@ class Network:
         self.terms = [LayerTerm(self._scalar(t.layer, "the objective"), t.scale) for t in terms]
         self.metrics = [Metric(self._scalar(m.layer, "a metric"), m.name, m.unit) for m in metrics]
         _by_name("metrics", self.metrics, reserved="objective")
+        self.reported = reported_layers(self.terms, self.metrics)
         self.l2_scales = self._l2_scales(objective)
 
     def find(self, layer_or_name: Layer | str) -> Layer:
@@ -126,7 +134,7 @@ def _private_copies(originals: Sequence[Layer]) -> dict[Any, Any]:
     return copies
 
 
-def _by_name(what: str, objects: Sequence[Any], reserved: str | None = None) -> dict[str, Any]:
+def _by_name(what: str, objects: Sequence[Named], reserved: str | None = None) -> dict[str, Named]:
     for name, count in Counter(x.name for x in objects).items():
         if count > 1 or name == reserved:
             problem = f"{count} {what} are" if count > 1 else f"none of the {what} may be"

@@ -54,8 +54,7 @@ class Machinery:
 
 def targets(network: Network, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Layer]:
     """The layers whose outputs a step is run for."""
-    reported = () if purpose == "predict" else (*network.terms, *network.metrics)
-    return [*(x.layer for x in reported), *outputs]
+    return [*([] if purpose == "predict" else network.reported), *outputs]
 
 
 class Step:

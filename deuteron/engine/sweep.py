@@ -63,8 +63,7 @@ class Sweep:
 
         They share one all-reduce, in float64.
         """
-        network = self.network
-        layers = [x.layer for x in (*network.terms, *network.metrics)]
+        network, layers = self.network, self.network.reported
         totals: Array = dnnlib.empty((1, len(layers) + len(network.l2_scales)), np.float64)
         slots = (totals[:, k : k + 1] for k in range(totals.size))
         with labelled("objective"):

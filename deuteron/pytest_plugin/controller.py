@@ -18,7 +18,7 @@ GRACE_SECONDS = 3
 
 
 class Controller:
-    """A job lasts until one of its tests leaves the ranks out of step. The next starts a new one."""
+    """A job lasts until one of its tests leaves the ranks out of step. Then a new one starts."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config

@@ -45,7 +45,7 @@ def merge(
     item: pytest.Item, findings: Findings, trouble: Trouble | None
 ) -> list[pytest.TestReport]:
     """The worst outcome of each phase."""
-    merged = []
+    merged: list[pytest.TestReport] = []
     for phase in ("setup", "call", "teardown"):
         found = {rank: r for rank, own in findings.items() for r in own if r.when == phase}
         settled = any(not report.passed for report in merged)

@@ -16,11 +16,11 @@ from deuteron.pytest_plugin import marks, reports
 from distmat import world
 
 # Choosing tests and reporting on them is the controller's job.
-_SWITCHED_OFF = {
+_SWITCHED_OFF: dict[str, Any] = {
     **dict.fromkeys(["keyword", "markexpr"], ""),
-    **dict.fromkeys(["xmlpath", "report_log", "htmlpath", "deselect", "pastebin", "log_file"], None),
-    **dict.fromkeys(["usepdb", "trace", "lf", "failedfirst", "stepwise", "cacheclear", "only_mpi"], False),
-    **dict.fromkeys(["numprocesses", "maxfail"], 0),
+    **dict.fromkeys(["xmlpath", "report_log", "htmlpath", "deselect", "pastebin", "log_file"]),
+    **dict.fromkeys(["usepdb", "trace", "lf", "failedfirst", "stepwise", "cacheclear"], False),
+    **dict.fromkeys(["numprocesses", "maxfail", "only_mpi"], 0),
     "dist": "no",
     "tx": [],
     "with_mpi": True,

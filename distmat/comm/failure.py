@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
 import time
 import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -16,7 +20,7 @@ TAG = 32767
 """The highest tag that every MPI allows, where users' own messages are least likely to be."""
 
 _LISTENING = 0.25  # seconds in which a failing rank may hear that a lower one has failed too
-_PATIENCE = 3  # seconds before a failing rank gives up on any other
+_PATIENCE = 2.5  # seconds before a failing rank gives up on any other
 
 
 def install() -> None:
@@ -51,10 +55,10 @@ def abort(report: str, status: int = 1) -> NoReturn:
             sys.stderr.flush()
 
     starting = not _mpi_is_running()
-    if starting and ("mpi4py.MPI" in sys.modules or not _start_mpi_in_time(speak)):
+    if starting and ("mpi4py.MPI" in sys.modules or not _start_mpi_in_time(speak, rank)):
         speak()
         os._exit(status)
-    from distmat.comm.mpi import MPI, unlink_shared_memory
+    from mpi4py import MPI
 
     unlink_shared_memory()
     comm = MPI.COMM_WORLD
@@ -76,27 +80,40 @@ def _mpi_is_running() -> bool:
     return module is not None and module.Is_initialized() and not module.Is_finalized()
 
 
-def _start_mpi_in_time(speak: Any) -> bool:
+def _start_mpi_in_time(speak: Callable[[], None], rank: int) -> bool:
     """Other ranks may be waiting for this one in `MPI_Init`; only MPI can end them tidily.
 
-    If they do not come, a timer thread speaks and kills this rank, and the launcher the rest.
+    If they do not come, a child speaks and kills this rank, and the launcher then kills the rest.
+    A thread could not, since `MPI_Init` holds the interpreter's lock.
     """
-    import threading
-
-    def give_up() -> None:
-        speak()
-        time.sleep(_LISTENING)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    timer = threading.Timer(_PATIENCE, give_up)
-    timer.start()
+    sys.stdout.flush()
+    parent = os.getpid()
+    with warnings.catch_warnings(action="ignore"):  # of threads, which the child does not need
+        child = os.fork()
+    if not child:
+        try:
+            time.sleep(_PATIENCE - 2 * _LISTENING + min(rank, 4) * 1.5 * _LISTENING)
+            speak()
+            time.sleep(_LISTENING)
+            unlink_shared_memory(parent)
+            os.kill(parent, signal.SIGKILL)
+        finally:
+            os._exit(1)
     try:
         import distmat.comm.mpi  # noqa: F401
     except Exception:
         return False
     finally:
-        timer.cancel()
+        os.kill(child, signal.SIGKILL)
     return True
+
+
+def unlink_shared_memory(process: int | str = "self") -> None:
+    """MPICH removes its segment only on a clean exit. Once mapped, it needs no name."""
+    with contextlib.suppress(OSError):
+        for mapping in Path(f"/proc/{process}/maps").read_text().splitlines():
+            if (name := mapping.split()[-1]).startswith("/dev/shm/mpich_shm_"):
+                Path(name).unlink(missing_ok=True)
 
 
 def _lower_rank_failed(comm: Any) -> bool:

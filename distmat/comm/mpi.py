@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import itertools
 import os
 import signal
 import threading
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from distmat.comm import failure
@@ -110,13 +108,14 @@ def start() -> Communicator:
     if job is not None and job.size > 1 and size == 1:
         raise RuntimeError(
             f"{job.launcher} started {job.size} processes, but this one is alone in its MPI world, "
-            f"so each would do the whole job by itself. The launcher belongs to another MPI than "
-            f"the library in use ({mpi_library()}). Start the job with `deuteron run -n {job.size}` or "
-            "this environment's own mpiexec; or, to use the system's MPI, `pip uninstall mpich`."
+            "so each would do the whole job by itself. The launcher belongs to another MPI than "
+            f"the library in use ({mpi_library()}). Start the job with `deuteron run -n "
+            f"{job.size}` or this environment's own mpiexec; or, to use the system's MPI, "
+            "`pip uninstall mpich`."
         )
     if size > 1:
         failure.install()
-        unlink_shared_memory()
+        failure.unlink_shared_memory()
         if threading.current_thread() is threading.main_thread():
             _let_interrupts_kill()
         node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
@@ -133,14 +132,6 @@ def wrap(comm: MPI.Intracomm) -> Communicator:
     members = group.Translate_ranks(None, _world_group())
     group.Free()
     return start().subset(members, "world" if comm == MPI.COMM_WORLD else "user")
-
-
-def unlink_shared_memory() -> None:
-    """MPICH removes its segment only on a clean exit. Once mapped, it needs no name."""
-    with contextlib.suppress(OSError):
-        for mapping in Path("/proc/self/maps").read_text().splitlines():
-            if (name := mapping.split()[-1]).startswith("/dev/shm/mpich_shm_"):
-                Path(name).unlink(missing_ok=True)
 
 
 def _let_interrupts_kill() -> None:

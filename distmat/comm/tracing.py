@@ -38,7 +38,7 @@ active_traces: ContextVar[tuple[Trace, ...]] = ContextVar("traces", default=())
 
 @contextlib.contextmanager
 def trace() -> Iterator[Trace]:
-    """Collect this rank's collectives. Those within a single rank move nothing, and are left out."""
+    """Collect this rank's collectives. Those of a single rank move nothing, and are left out."""
     started = Trace()
     token = active_traces.set((*active_traces.get(), started))
     try:

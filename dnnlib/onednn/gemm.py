@@ -11,9 +11,14 @@ from dnnlib.onednn import library
 from dnnlib.placeholder import Array
 from dnnlib.product import row_major_product
 
+_AVX2, _AVX512 = 0x4, 0x20  # bits of dnnl_cpu_isa_t
+_CACHE_WAY = 2048  # bytes; addresses this far apart compete for the same few cache lines
+
 
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:
     if c.dtype != np.float32 or (product := row_major_product(a, b, c)) is None:
+        return None
+    if not _is_tuned_for(a, b):
         return None
     m, n, k, x, y, z = product
     sgemm = library.handle().dnnl_sgemm
@@ -29,3 +34,15 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | N
         library.check(sgemm(*arguments), "sgemm")
 
     return library.on_our_threads(run)
+
+
+def _is_tuned_for(a: Array, b: Array) -> bool:
+    """oneDNN has fast products on x86 only, and those for AVX2 have a weak spot.
+
+    They often read an operand where it lies instead of packing it, and run at half speed if its
+    steps along the inner index all fall into the same cache sets. The choice goes by rule and not
+    by timing, so that every rank and every run round alike.
+    """
+    isa = library.handle().dnnl_get_effective_cpu_isa()
+    collides = a.strides[1] % _CACHE_WAY == 0 or b.strides[0] % _CACHE_WAY == 0
+    return bool(isa & _AVX512 or (isa & _AVX2 and not collides))

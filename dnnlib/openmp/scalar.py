@@ -97,7 +97,7 @@ def share(words: Any, extent: int, grain: int) -> tuple[int, int]:
     """This thread's part of range(extent), cut at multiples of `grain`."""
     if words[0] == 0:
         return 0, extent
-    thread, threads = _call_for_int(words[0]), _call_for_int(words[1])  # type: ignore[call-arg]
+    thread, threads = _call_for_int(words[0]), _call_for_int(words[1])
     grains = (extent + grain - 1) // grain
     start, stop = grains * thread // threads, grains * (thread + 1) // threads
     return start * grain, min(stop * grain, extent)

@@ -33,10 +33,10 @@ def runtime() -> ctypes.CDLL | None:
 
 
 @cache
-def _header() -> tuple[int | None, ...]:
+def _header() -> tuple[int, ...]:
     omp: Any = runtime()
     functions = (omp.omp_get_thread_num, omp.omp_get_num_threads)
-    return tuple(ctypes.cast(function, ctypes.c_void_p).value for function in functions)
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
 
 
 def float_word(value: float) -> int:

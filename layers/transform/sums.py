@@ -17,4 +17,4 @@ class Sum(Layer):
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         for dx in input_grads:
-            copy(*output_grads, dx)
+            copy(output_grads[0], dx)

@@ -1,0 +1,37 @@
+"""Settings and fixtures for the whole suite. The `ranks` mark comes from Deuteron's own plugin."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import dnnlib
+
+pytest_plugins = ["pytester"]
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=dnnlib.available_backends())
+def backend(request):
+    """Each backend that this machine has, as the default for the test."""
+    with dnnlib.using(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def reference_backend(monkeypatch):
+    """For wide sweeps over layouts, which would otherwise spend their time compiling kernels."""
+    monkeypatch.setenv("DEUTERON_BACKEND", "numpy")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import deuteron as lbann
+from deuteron.optimizers import OptimizerState
+from distmat import DistMatrix, Grid
+
+
+def sgd(w, gradients, rate=0.0, momentum=0.0, nesterov=False):
+    v = 0
+    for g in gradients:
+        v = momentum * v + g
+        w = w - rate * (momentum * v + g if nesterov else v)
+    return w
+
+
+def adam(w, gradients, rate=1e-3, b1=0.9, b2=0.999, eps=1e-8, decay=0.0):
+    m = v = 0
+    for t, g in enumerate(gradients, 1):
+        m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g**2
+        w = w - rate * (1 - b2**t) ** 0.5 / (1 - b1**t) * m / (v**0.5 + eps) - rate * decay * w
+    return w
+
+
+CASES = [
+    (lbann.SGD(), sgd, ()),
+    (lbann.SGD(learn_rate=0.1), sgd, (0.1,)),
+    (lbann.SGD(learn_rate=0.1, momentum=0.9), sgd, (0.1, 0.9)),
+    (lbann.SGD(learn_rate=0.1, momentum=0.9, nesterov=True), sgd, (0.1, 0.9, True)),
+    (lbann.Adam(), adam, ()),
+    (
+        lbann.Adam(learn_rate=0.1, beta1=0, beta2=0.5, eps=0.3, adamw_weight_decay=0.2),
+        adam,
+        (0.1, 0, 0.5, 0.3, 0.2),
+    ),
+]
+
+
+def optimized(optimizer, w, gradients):
+    grid = Grid()
+    state = OptimizerState(optimizer, DistMatrix.from_numpy(w, grid))
+    for gradient in gradients:
+        state.advance()
+        state.update(DistMatrix.from_numpy(gradient, grid))
+    return state.values.to_numpy()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "reference", "arguments"), CASES, ids=[repr(c[0]) for c in CASES]
+)
+def test_optimizers_follow_their_formulas(backend, rng, optimizer, reference, arguments):
+    w, gradients = rng.normal(size=(5, 3)), rng.normal(size=(4, 5, 3))
+    assert_allclose(
+        optimized(optimizer, w, gradients), reference(w, gradients, *arguments), rtol=1e-12
+    )
+
+
+def test_adam_skips_entries_whose_gradient_is_not_finite(backend):
+    gradients = np.array([[[np.nan, np.inf, 1.0]]])
+    assert_allclose(optimized(lbann.Adam(), np.ones((1, 3)), gradients), [[1, 1, 0.999]])
+
+
+@pytest.mark.parametrize(
+    "bad", [lbann.Adam(beta1=1), lbann.SGD(learn_rate=-1), lbann.Adam(eps=np.nan)]
+)
+def test_senseless_hyperparameters_are_refused(bad):
+    with pytest.raises(ValueError, match="must be"):
+        bad.check_arguments()

@@ -1,0 +1,107 @@
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import deuteron as lbann
+from deuteron.data.shuffle import Shuffle
+from distmat import Grid
+from tests.support import mlp
+from tests.support.grids import on_grid
+
+pytestmark = pytest.mark.usefixtures("reference_backend")
+DATA = {"train": mlp.samples(21), "validate": mlp.samples(5, 1), "test": mlp.samples(11, 2)}
+
+
+def run(model, data=DATA, optimizer=None, **options):
+    optimizer = optimizer or lbann.Adam(learn_rate=0.01)
+    assert lbann.run(lbann.Trainer(mini_batch_size=8), model, data, optimizer, **options) == 0
+    return model
+
+
+def test_reported_means_count_each_sample_once():
+    model = on_grid(
+        (3, 1), lambda grid: run(mlp.classifier(), DATA, lbann.SGD(), dtype="float64").history
+    )[0]
+    still = mlp.classifier()
+    still.setup(8, mlp.DIMS, dtype="float64")
+    w = still.get_weights()
+    for mode, passes in (("train", 2), ("validate", 2), ("test", 1)):
+        x, labels = DATA[mode].values()
+        accuracy = 100 * (mlp.probabilities(w, x).argmax(1) == labels.argmax(1)).mean()
+        assert_allclose(model[mode]["objective"], [mlp.loss(w, DATA[mode])] * passes)
+        assert_allclose(model[mode]["accuracy"], [accuracy] * passes)
+
+
+@pytest.mark.parametrize("second_height", [None, 1])
+def test_a_second_run_continues_the_first_on_any_grid(second_height):
+    def work(grid):
+        straight = run(mlp.classifier("model_parallel", 0.8, epochs=4), dtype="float64")
+        halves = run(mlp.classifier("model_parallel", 0.8, epochs=2), dtype="float64")
+        run(halves, grid=second_height and Grid(height=second_height))
+        assert_allclose(*(m.history["train"]["objective"] for m in (halves, straight)), rtol=1e-10)
+
+    on_grid((2, 1), work)
+
+
+def test_run_starts_from_weights_that_were_set():
+    model = mlp.classifier(epochs=0)
+    model.setup(2, mlp.DIMS)
+    model.set_weights({name: 0 * w for name, w in model.get_weights().items()})
+    assert run(model).history["test"]["objective"] == pytest.approx([np.log(3)])
+
+
+def test_callbacks_run_in_order_and_print_in_lbanns_format(capsys):
+    class Log(lbann.Callback):
+        def __getattribute__(self, name):
+            if name.startswith("on_"):
+                return lambda run: seen.append(name.removeprefix("on_"))
+            return super().__getattribute__(name)
+
+    seen, one_batch = [], dict.fromkeys(DATA, mlp.samples(3))
+    run(mlp.classifier(epochs=1, callbacks=[Log(), lbann.CallbackPrint()]), one_batch)
+    evaluate = "batch_evaluate_begin batch_evaluate_end"
+    assert " ".join(seen) == (
+        "train_begin epoch_begin batch_begin batch_end epoch_end "
+        f"validation_begin {evaluate} validation_end train_end test_begin {evaluate} test_end"
+    )
+    assert re.sub(r": [\d.]+", ": #", capsys.readouterr().out).splitlines() == [
+        f"model0 (instance 0) {phase} {what}"
+        for phase in ("training epoch 0", "validation", "test")
+        for what in ("objective function : #", "accuracy : #%")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"training": DATA["train"]}, "did you mean 'train'"),
+        ({"test": DATA["test"]}, 'no "train" part'),
+        (DATA | {"test": {"samples": np.ones((2, 7))}}, "\"test\" data.*field 'labels'"),
+        (DATA | {"test": mlp.samples(2) | {"labels": np.ones((2, 4))}}, r'"test" data.*dims \[3\]'),
+        ({"train": mlp.samples(2) | {"labels": np.ones((3, 3))}}, "same number of samples"),
+        ({"train": (np.ones(3), np.ones(3))}, "map each field"),
+    ],
+)
+def test_bad_data_is_refused_before_training(data, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        run(model := mlp.classifier(), data)
+    assert not model.history
+
+
+@pytest.mark.parametrize("size", [1, 2, 17, 1000, 20_001])
+def test_a_shuffle_visits_every_sample_once_however_it_is_cut(size):
+    whole = Shuffle(size, (1, 0)).samples(0, size)
+    assert sorted(whole) == list(range(size))
+    cut = Shuffle(size, (1, 0))
+    assert np.array_equal(
+        np.concatenate([cut.samples(k, min(k + 77, size)) for k in range(0, size, 77)]), whole
+    )
+
+
+def test_shuffles_favour_no_place():
+    counts = np.zeros((5, 5))
+    for epoch in range(1000):
+        counts[np.arange(5), Shuffle(5, (42, epoch)).samples(0, 5)] += 1
+    assert abs(counts - 200).max() < 50  # 4 standard deviations

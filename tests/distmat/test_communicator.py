@@ -1,0 +1,83 @@
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from distmat import CommunicationError, Grid, simulate, trace, world
+from distmat.comm.verdict import failing_together
+from tests.support.jobs import call
+
+
+def check_collectives(comm, wait):
+    p, me = comm.size, comm.rank
+    counts = list(range(p))  # uneven, and the first is empty
+    mine, whole = np.full(me, me, float), np.repeat(np.arange(p), counts).astype(float)
+
+    for op, expected in (("sum", p * (p - 1) / 2), ("max", p - 1), ("min", 0)):
+        value = np.array([float(me)])
+        comm.allreduce(value, op=op, wait=wait).wait()
+        assert value == expected
+    comm.allgather(mine, gathered := np.empty(len(whole)), counts, wait).wait()
+    assert_array_equal(gathered, whole)
+    comm.reduce_scatter(whole, summed := np.empty(me), counts, wait).wait()
+    assert_array_equal(summed, p * mine)
+    comm.alltoall(whole + 10 * me, dealt := np.empty(p * me), counts, [me] * p, wait).wait()
+    assert_array_equal(dealt, np.repeat(me + 10 * np.arange(p), me))
+    left = (me - 1) % p
+    comm.sendrecv(mine, (me + 1) % p, shifted := np.empty(left), left, wait).wait()
+    assert_array_equal(shifted, np.full(left, left))
+    comm.broadcast(told := np.array([me]), p - 1, wait).wait()
+    assert told == p - 1
+    assert comm.split(me % 2, key=-me).allgather_object(me) == list(range(me % 2, p, 2))[::-1]
+
+
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_collectives_on_simulated_ranks(size, wait):
+    simulate(size, lambda comm: check_collectives(comm, wait))
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("wait", [True, False])
+def test_collectives_under_mpi(wait):
+    check_collectives(world(), wait)
+
+
+def test_each_simulated_rank_has_its_own_world_and_trace():
+    def work(comm):
+        grid = Grid(height=2)
+        with trace() as traced:
+            if grid.col == 0:
+                grid.mc_comm.allgather(np.zeros(3), np.empty(6), [3, 3])
+        return grid.rank, [(e.op, e.comm, e.bytes_sent) for e in traced.events]
+
+    gather = [("allgather", "MC", 24)]
+    assert simulate(4, work) == [(0, gather), (1, gather), (2, []), (3, [])]
+
+
+def test_a_deadlock_is_found_and_described():
+    with pytest.raises(CommunicationError, match=r"(?s)deadlock.*rank 1 has returned"):
+        simulate(3, lambda comm: comm.rank == 1 or comm.barrier())
+
+
+def test_different_collectives_are_found():
+    with pytest.raises(CommunicationError, match=r"rank 1 entered allreduce\(sum, 2 entries"):
+        simulate(2, lambda comm: comm.allreduce(np.zeros(1 + comm.rank)))
+
+
+def test_one_ranks_exception_beats_the_deadlock_it_causes():
+    with pytest.raises(ZeroDivisionError) as caught:
+        simulate(3, lambda comm: (1 / (comm.rank - 2), comm.barrier()))
+    assert "rank 2" in caught.value.__notes__[0]
+
+
+@pytest.mark.ranks(3)
+def test_failing_together():
+    with pytest.raises(ZeroDivisionError), failing_together(world()):
+        1 / (world().rank - 1)
+
+
+def test_importing_starts_neither_mpi_nor_numba():
+    code = "import sys, deuteron; print({'mpi4py.MPI', 'numba'} & set(sys.modules))"
+    assert call([sys.executable, "-c", code]).stdout == "set()\n"

@@ -1,0 +1,45 @@
+"""Running the product as a user does: in processes of its own."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from deuteron.launch import job_command, job_environment
+
+ROOT = Path(__file__).parents[2]
+DEUTERON = [sys.executable, "-m", "deuteron"]
+
+
+def call(command, env=None, timeout=180, **options):
+    environment = job_environment() | (env or {})
+    command = list(map(str, command))
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=timeout, **options
+    )
+
+
+def deuteron(*arguments, **options):
+    return call([*DEUTERON, *arguments], **options)
+
+
+def mpiexec(ranks, script, **options):
+    return call(job_command(ranks, [script]), **options)
+
+
+def write_script(folder, source, name="script.py"):
+    (folder / name).write_text(textwrap.dedent(source))
+    return folder / name
+
+
+def processes_mentioning(text):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            found += [path.parent.name] * (str(text).encode() in path.read_bytes())
+    return found
+
+
+def shared_memory_files():
+    return set(Path("/dev/shm").iterdir())

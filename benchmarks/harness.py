@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 
 CORES = int(os.environ.get("BENCHMARK_CORES", 2))
-ROUNDS = int(os.environ.get("BENCHMARK_ROUNDS", 7))
+ROUNDS = int(os.environ.get("BENCHMARK_ROUNDS", 12))
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Result:
     peak_bytes: int  # of the largest rank
 
 
-def compare(title, contenders, rtol=1e-3, seconds_per_round=0.5):
+def compare(title, contenders, rtol=1e-3, seconds_per_round=0.3):
     """Time the contenders, print their medians, and return their results by name."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -12,6 +12,7 @@ from dnnlib.placeholder import Array
 from dnnlib.product import row_major_product
 
 _AVX2, _AVX512 = 0x4, 0x20  # bits of dnnl_cpu_isa_t
+_SMALL = 2**24  # multiplications
 _CACHE_WAY = 2048  # bytes; addresses this far apart compete for the same few cache lines
 
 
@@ -37,12 +38,12 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | N
 
 
 def _is_tuned_for(a: Array, b: Array) -> bool:
-    """oneDNN has fast products on x86 only, and those for AVX2 have a weak spot.
+    """oneDNN has fast products on x86 only, and with AVX2 it beats OpenBLAS only on small ones.
 
-    They often read an operand where it lies instead of packing it, and run at half speed if its
-    steps along the inner index all fall into the same cache sets. The choice goes by rule and not
-    by timing, so that every rank and every run round alike.
+    It wins those by reading an operand where it lies instead of packing it, which runs at half
+    speed if the steps along the inner index all fall into the same cache sets. The choice goes by
+    rule and not by timing, so that every rank and every run round alike.
     """
     isa = library.handle().dnnl_get_effective_cpu_isa()
     collides = a.strides[1] % _CACHE_WAY == 0 or b.strides[0] % _CACHE_WAY == 0
-    return bool(isa & _AVX512 or (isa & _AVX2 and not collides))
+    return bool(isa & _AVX512 or (isa & _AVX2 and a.size * b.shape[1] <= _SMALL and not collides))

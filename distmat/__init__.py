@@ -5,8 +5,9 @@ Importing this package does not start MPI. Reading order:
 1. `grid`, `distribution`, `abstract`: the grid, the pairs such as [MC,MR], and who owns what.
 2. `elemental`, `matrix`: storage, alignment and views, and DistMatrix itself.
 3. `mesh`, `layout`, `planner`, `moves`, `redistribution`: from any layout to any other.
-4. `summa`, `maps`: products, entry-wise functions and reductions.
-5. `comm`: the door that every message goes through.
+4. `summa`, `maps`: products, and entry-wise functions; on them `level1`, `reductions`, `sampling`.
+5. `manners`, `ufuncs`, `indexing`: NumPy's ways; `blocks`, `npy`, `dask_arrays`: data in and out.
+6. `comm`: the door that every message goes through.
 """
 
 from distmat.comm import failure as _failure
@@ -16,9 +17,12 @@ from distmat.comm.tracing import trace
 from distmat.comm.world import world
 from distmat.distribution import CIRC, MC, MD, MR, PAIRS, STAR, VC, VR, Dist
 from distmat.grid import Grid
-from distmat.maps import entrywise_map, partial_sums, reduce
+from distmat.level1 import axpy, axpy_contract, fill, hadamard, scale, transpose, zero
+from distmat.maps import entrywise_map, index_dependent_map, partial_sums, reduce
 from distmat.matrix import DistMatrix
 from distmat.redistribution import contract, copy, read_proxy
+from distmat.reductions import dot, norm, nrm2
+from distmat.sampling import bernoulli, gaussian, uniform
 from distmat.summa import gemm, local_product
 
 __all__ = [
@@ -35,17 +39,31 @@ __all__ = [
     "Dist",
     "DistMatrix",
     "Grid",
+    "axpy",
+    "axpy_contract",
+    "bernoulli",
     "contract",
     "copy",
+    "dot",
     "entrywise_map",
+    "fill",
+    "gaussian",
     "gemm",
+    "hadamard",
+    "index_dependent_map",
     "local_product",
+    "norm",
+    "nrm2",
     "partial_sums",
     "read_proxy",
     "reduce",
+    "scale",
     "simulate",
     "trace",
+    "transpose",
+    "uniform",
     "world",
+    "zero",
 ]
 
 _failure.install_if_launched()

@@ -90,6 +90,27 @@ class AbstractDistMatrix:
         return box_shape(self.indices)
 
     @property
+    def local_height(self) -> int:
+        return self.local_shape[0]
+
+    @property
+    def local_width(self) -> int:
+        return self.local_shape[1]
+
+    def global_row(self, i_local: int) -> int:
+        return self.indices[0][i_local]
+
+    def global_col(self, j_local: int) -> int:
+        return self.indices[1][j_local]
+
+    def local_row(self, i: int) -> int:
+        """Where global row i lies in the local matrix. It must be on this rank."""
+        return self._local_index(0, i)
+
+    def local_col(self, j: int) -> int:
+        return self._local_index(1, j)
+
+    @property
     def global_rows(self) -> Array:
         """The global row of each local one, as a column of integers for entry-wise functions."""
         rows = self.indices[0]
@@ -160,6 +181,32 @@ class AbstractDistMatrix:
         """The ranks that hold the same entries as this one."""
         busy = self.layout.split_dims + cross_dims(self._dist)
         return self._grid.comm_over(tuple(d for d in self.layout.mesh.dims if d not in busy))
+
+    @property
+    def partial_col_comm(self) -> Communicator:
+        """MC for a column spread as VC, and MR for VR. Otherwise `col_comm`."""
+        return self._grid.comm_over(self._dist[0].dims[:1])
+
+    @property
+    def partial_row_comm(self) -> Communicator:
+        return self._grid.comm_over(self._dist[1].dims[:1])
+
+    @property
+    def partial_union_col_comm(self) -> Communicator:
+        """What `col_comm` spans beyond `partial_col_comm`: MR for VC, and MC for VR."""
+        return self._grid.comm_over(self._dist[0].dims[1:])
+
+    @property
+    def partial_union_row_comm(self) -> Communicator:
+        return self._grid.comm_over(self._dist[1].dims[1:])
+
+    def _local_index(self, axis: int, index: int) -> int:
+        if index not in self.indices[axis]:
+            raise IndexError(
+                f"{('row', 'column')[axis]} {index} of a {self.height}×{self.width} matrix is not "
+                f"on rank {self._grid.rank}; ask is_local first"
+            )
+        return self.indices[axis].index(index)
 
     def _stride(self, axis: int) -> int:
         return self.layout.mesh.size(self._dist[axis].dims)

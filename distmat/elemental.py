@@ -14,7 +14,7 @@ import dnnlib
 from distmat.abstract import AbstractDistMatrix
 from distmat.distribution import CIRC, MC, MR, STAR, Pair, as_pair, cross_dims, pair_name
 from distmat.grid import Grid
-from distmat.layout import intersect, locate
+from distmat.layout import as_slices, intersect, locate
 from dnnlib.backend import Backend, current_backend
 from dnnlib.memory import read_only, symbolic
 from dnnlib.placeholder import Array, is_array
@@ -66,6 +66,11 @@ class ElementalMatrix(AbstractDistMatrix):
         return max(int(self._local.strides[1]) // self._dtype.itemsize, 1)
 
     @property
+    def contiguous(self) -> bool:
+        """Whether the local columns lie end to end."""
+        return bool(self._local.flags.f_contiguous)
+
+    @property
     def viewing(self) -> bool:
         return self._viewing
 
@@ -103,6 +108,15 @@ class ElementalMatrix(AbstractDistMatrix):
         other.resize(*(self._shape if shape is None else shape))
         return other
 
+    def assign(self, array: Any) -> None:
+        """Overwrite the entries from a whole array. Each rank reads only its own."""
+        self.require_writable("assign to")
+        self.require_summed("assign to")
+        if tuple(array.shape) != self.shape:
+            raise ValueError(f"cannot assign an array of shape {array.shape} to {self}")
+        if self.local.size:
+            self.local[...] = array[as_slices(self.indices)]
+
     def empty_data(self, free: bool = True) -> None:
         """Become 0 × 0 and stop being a view. Without `free`, `resize` reuses the memory."""
         if free:
@@ -119,12 +133,10 @@ class ElementalMatrix(AbstractDistMatrix):
 
     def resize(self, height: int, width: int) -> None:
         """Change the global size. The entries are then undefined, unless the size is the same."""
-        if not all(isinstance(n, int | np.integer) and n >= 0 for n in (height, width)):
-            raise ValueError(f"a matrix's size must be two integers ≥ 0, not {(height, width)}")
-        if (height, width) == self._shape:
+        if (shape := _checked_shape(height, width)) == self._shape:
             return
         self._refuse_if_view(f"resize to {height}×{width}")
-        self._shape = (int(height), int(width))
+        self._shape = shape
         size = math.prod(local_shape := self.local_shape)
         if self._storage is None or self._storage.size < size:
             self._storage = dnnlib.empty([size], self._dtype)
@@ -195,7 +207,7 @@ class ElementalMatrix(AbstractDistMatrix):
     ) -> None:
         """Become a view of the caller's own local matrix, as part of one of global `shape`."""
         target = type(self)(self._grid, self._dist, self._dtype, align=align, root=root)
-        target._shape = _two_of("shape", shape)
+        target._shape = _checked_shape(*_two_of("shape", shape))
         expected = target.local_shape
         if not is_array(local) or local.shape != expected or local.dtype != self._dtype:
             got = f"{local.dtype} {local.shape}" if is_array(local) else type(local).__name__
@@ -216,9 +228,9 @@ class ElementalMatrix(AbstractDistMatrix):
         self, rows: slice = slice(None), cols: slice = slice(None), locked: bool = False
     ) -> Self:
         """The submatrix of two ranges, sharing this one's memory and leading dimension (`View`)."""
-        window = tuple(range(n)[part] for n, part in zip(self._shape, (rows, cols), strict=True))
-        if not all(isinstance(part, range) and part.step == 1 for part in window):
+        if not all(isinstance(part, slice) and part.step in (None, 1) for part in (rows, cols)):
             raise ValueError("a view needs two slices with step 1; index the matrix to copy others")
+        window = range(self.height)[rows], range(self.width)[cols]
         view = copy.copy(self)
         view._shape = len(window[0]), len(window[1])
         view._align = self.row_owner(window[0].start), self.col_owner(window[1].start)
@@ -242,12 +254,17 @@ class ElementalMatrix(AbstractDistMatrix):
     def with_local(self, local: Array) -> Self:
         """A view that is distributed like this matrix, over other local entries."""
         view = copy.copy(self)
-        view._become_view(local, locked=False)
+        view._dtype = local.dtype
+        view._become_view(local, locked=self._locked and not local.flags.writeable)
         return view
 
     def require_writable(self, action: str) -> None:
         if self._locked:
             raise ValueError(f"cannot {action} a locked view; use a copy, or a view that is not")
+
+    def require_summed(self, action: str) -> None:
+        if self.partial is not STAR:
+            raise ValueError(f"cannot {action} a partial matrix; copy it first, to take its sum")
 
     def _become_view(self, local: Array, locked: bool) -> None:
         self._local = read_only(local) if locked else local
@@ -306,6 +323,12 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     raise TypeError(
         f"a DistMatrix cannot hold {native}; use float32, float64, complex, an integer or bool"
     )
+
+
+def _checked_shape(height: Any, width: Any) -> tuple[int, int]:
+    if not all(isinstance(n, int | np.integer) and n >= 0 for n in (height, width)):
+        raise ValueError(f"a matrix's size must be two integers ≥ 0, not {(height, width)}")
+    return int(height), int(width)
 
 
 def _two_of(name: str, values: Any) -> tuple[int, int]:

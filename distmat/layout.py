@@ -142,6 +142,11 @@ def box_size(box: Box) -> int:
     return math.prod(map(len, box))
 
 
+def as_slices(box: Box) -> tuple[slice, ...]:
+    """Where the entries `box` lie in the whole array."""
+    return tuple(slice(part.start, part.stop, part.step) for part in box)
+
+
 def intersect(a: Box, b: Box) -> Box:
     return tuple(map(_common, a, b))
 

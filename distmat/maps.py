@@ -29,15 +29,32 @@ def entrywise_map(
     distribution, which costs nothing if they are in it.
     """
     outputs = list(out) if isinstance(out, Sequence) else [out]
-    require_one_grid("entrywise_map", *outputs)
+    arrays, targets = local_arguments(operands, outputs)
+    dnnlib.entrywise(function, *arrays, out=targets, backend=outputs[0].backend)
+
+
+def index_dependent_map(function: Function, *operands: Any, out: ElementalMatrix) -> None:
+    """out[i, j] = function(i, j, *entries), with global indices (`El::IndexDependentMap`).
+
+    Without operands this is `El::IndexDependentFill`: `lambda i, j: i == j` gives the identity.
+    """
+    require_one_grid("index_dependent_map", out)
+    entrywise_map(function, out.global_rows, out.global_cols, *operands, out=out)
+
+
+def local_arguments(
+    operands: Sequence[Any], outputs: Sequence[ElementalMatrix]
+) -> tuple[list[Any], list[Array]]:
+    """The local arrays that an entry-wise kernel reads and writes, in the outputs' distribution."""
+    require_one_grid("an entry-wise operation", *outputs)
     model = outputs[0]
     for output in outputs:
         output.require_writable("write to")
+        output.require_summed("write to")
         if output.shape != model.shape or output.layout != model.layout:
             raise ValueError(f"outputs must have one shape and distribution: {model} and {output}")
     targets = [output.local for output in outputs]
-    arrays = [_apart_from(targets, x) for x in _local_operands(model, operands)]
-    dnnlib.entrywise(function, *arrays, out=targets, backend=model.backend)
+    return [_apart_from(targets, x) for x in _local_operands(model, operands)], targets
 
 
 def add_up(terms: Sequence[ElementalMatrix], out: ElementalMatrix) -> None:
@@ -66,14 +83,14 @@ def reduce(
     function: Function,
     a: Matrix,
     *others: Any,
-    axis: int,
+    axis: int | None,
     op: Reduction = "sum",
     dtype: DTypeLike | None = None,
 ) -> Matrix:
     """The sum, max or min of function(a, *others) down each column (axis 0) or along each row.
 
     One all-reduce. From [MC,MR], axis 0 gives one row in [STAR,MR]: every rank has the results
-    for its own columns.
+    for its own columns. With `axis=None`, every rank gets the one result for the whole matrix.
     """
     result = _local_reduce(function, a, others, axis, op, dtype)
     comm, result.partial = a.grid.comm_over(result.partial.dims), STAR
@@ -85,21 +102,25 @@ def _local_reduce(
     function: Function,
     a: Matrix,
     others: Sequence[Any],
-    axis: int,
+    axis: int | None,
     op: Reduction,
     dtype: DTypeLike | None,
 ) -> Matrix:
-    if axis not in (0, 1):
+    require_one_grid("a reduction", a)
+    if axis not in (0, 1, None):
         raise ValueError(f"axis must be 0 (down the columns) or 1 (along the rows), not {axis!r}")
     if a.partial is not STAR:
         a = read_proxy(a, a.dist)
     arrays = _local_operands(a, (a, *others))
-    shape = (1, a.width) if axis == 0 else (a.height, 1)
-    # With no replicas to count twice, ranks off the root can add the neutral element.
-    everywhere = CIRC in a.dist or a.dist[axis] is MD
-    result = a.like((STAR, STAR) if everywhere else _whole_along(a.dist, [axis]), shape, dtype)
-    result.partial = VC if everywhere else a.dist[axis]
-    if a.participating:
+    shape = (a.height if axis == 1 else 1, a.width if axis == 0 else 1)
+    if axis is None or CIRC in a.dist or a.dist[axis] is MD:
+        # All ranks take part. Those with nothing, or with a further replica, add nothing.
+        result = a.like((STAR, STAR), shape, dtype)
+        result.partial, counts = VC, a.participating and a.redundant_comm.rank == 0
+    else:
+        result = a.like(_whole_along(a.dist, [axis]), shape, dtype)
+        result.partial, counts = a.dist[axis], a.participating
+    if counts:
         dnnlib.reduce(function, *arrays, out=result.local, op=op, backend=a.backend)
     else:
         dnnlib.fill(result.local, neutral_element(op, result.dtype), a.backend)

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import operator
+import os
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 import dnnlib
+from distmat import blocks, dask_arrays, npy
 from distmat.comm.communicator import Communicator
 from distmat.distribution import MC, MR, STAR, Pair, pair_name
-from distmat.elemental import ElementalMatrix
 from distmat.grid import Grid
+from distmat.level1 import exact_scalar
+from distmat.manners import NumpyManners
 from distmat.planner import Route
 from distmat.redistribution import copy, follow_source
 from dnnlib.backend import Backend
 from dnnlib.maps import Reduction
 
+PathLike: TypeAlias = str | os.PathLike[str]
 
-class DistMatrix(ElementalMatrix):
+
+class DistMatrix(NumpyManners):
     """A matrix whose entries are dealt out over a grid, as its pair of distributions says.
 
     `DistMatrix(grid, (MC, MR), dtype, shape=(m, n))` is uninitialized. `align` and `root` place
@@ -46,13 +52,47 @@ class DistMatrix(ElementalMatrix):
         matrix.assign(array)
         return matrix
 
-    def assign(self, array: Any) -> None:
-        """Overwrite the entries from a whole array. Each rank reads only its own."""
-        self.require_writable("assign to")
-        if tuple(array.shape) != self.shape:
-            raise ValueError(f"cannot assign an array of shape {array.shape} to {self}")
-        if self.local.size:
-            self.local[...] = array[tuple(slice(r.start, r.stop, r.step) for r in self.indices)]
+    @classmethod
+    def from_local(
+        cls,
+        local: Any,
+        grid: Grid,
+        dist: Pair = (MC, MR),
+        shape: Sequence[int] | None = None,
+        align: Sequence[int] | None = None,
+        root: int | None = None,
+        backend: str | Backend | None = None,
+        axis: int | None = None,
+    ) -> Self:
+        """A matrix that no rank holds whole, copied from each rank's own array.
+
+        By default that is the rank's local matrix under `dist`, and no entries are sent. With
+        `axis`, the arrays are blocks of any length, which are stacked in rank order and dealt out.
+        """
+        model = cls(grid, dist, align=align, root=root, backend=backend)
+        return blocks.from_local(model, local, shape, axis)
+
+    @classmethod
+    def from_dask(cls, array: Any, grid: Grid, dist: Pair = (MC, MR), **options: Any) -> Self:
+        """Each chunk is computed once, by a rank that needs it. The options are `from_numpy`'s."""
+        return dask_arrays.from_dask(cls(grid, dist, **options), array)
+
+    @classmethod
+    def load(cls, path: PathLike, grid: Grid, dist: Pair = (MC, MR), **options: Any) -> Self:
+        """Read a `.npy` file, each rank a share of it. The options are `from_numpy`'s."""
+        return npy.load(cls(grid, dist, **options), path)
+
+    def save(self, path: PathLike) -> None:
+        """Write one `.npy` file that `numpy.load` reads, each rank a share of it."""
+        npy.save(self, path)
+
+    def to_dask(self, chunks: Any = "auto", path: PathLike | None = None) -> Any:
+        """A Dask array of the whole matrix, which each rank may then compute on by itself.
+
+        It is gathered into every rank's memory, unless there is a `path`: then it is saved there,
+        and read chunk by chunk.
+        """
+        return dask_arrays.to_dask(self, chunks, path)
 
     def to_numpy(self) -> NDArray[Any]:
         """The whole matrix, as a new array on every rank."""
@@ -75,18 +115,23 @@ class DistMatrix(ElementalMatrix):
         follow_source(self, target)
         return Route(self.layout, target.layout, self.shape)
 
-    def astype(self, dtype: DTypeLike) -> Self:
-        converted = self.like(dtype=dtype)
-        copy(self, converted)
-        return converted
+    def get(self, i: int, j: int) -> Any:
+        """Entry (i, j), on every rank (`Get`). All ranks must call it."""
+        return self[operator.index(i), operator.index(j)]
 
-    def copy(self) -> Self:
-        return self.astype(self.dtype)
+    def set(self, i: int, j: int, value: complex) -> None:
+        """Set entry (i, j) on the ranks that hold it (`Set`). Nothing is sent."""
+        self[operator.index(i), operator.index(j)] = value
+
+    def update(self, i: int, j: int, value: complex) -> None:
+        """Add to entry (i, j) on the ranks that hold it (`Update`). Nothing is sent."""
+        entry = self[operator.index(i)][:, operator.index(j)]
+        entry += exact_scalar(value, self)
 
     def allreduce(self, comm: Communicator, op: Reduction = "sum") -> None:
         """Combine the local matrices of `comm`, usually `redundant_comm` (`El::AllReduce`)."""
         self.require_writable("all-reduce")
-        if not set(comm.members) <= set(self.redundant_comm.members):
+        if not {*comm.members} <= {*self.redundant_comm.members}:
             raise ValueError(
                 f"the ranks of {comm.name} hold different entries of a {pair_name(self.dist)} "
                 "matrix; all-reduce over its redundant_comm"
@@ -98,7 +143,7 @@ class DistMatrix(ElementalMatrix):
         comm.allreduce(packed, op=op)
         if self.viewing:
             dnnlib.copy(packed, self.local, self.backend)
-        if set(comm.members) >= set(self.grid.comm_over(self.partial.dims).members):
+        if {*comm.members} >= {*self.grid.comm_over(self.partial.dims).members}:
             self.partial = STAR
 
     def _target(self, dist: Pair, align: Sequence[int] | None, root: int | None) -> Self:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import dnnlib
+from distmat.comm import collective
 from distmat.comm.communicator import Communicator, Request
 from distmat.layout import Box, Layout, box_shape, intersect, locate
 from distmat.planner import Move, plan
@@ -150,11 +149,8 @@ def _sizes(pieces: Sequence[Array]) -> list[int]:
 
 def _slots(buffer: Array, pieces: Sequence[Array]) -> list[Array]:
     """Views of a flat buffer, end to end, with the shapes of `pieces`."""
-    stops = itertools.accumulate(_sizes(pieces))
-    return [
-        buffer[stop - math.prod(piece.shape) : stop].reshape(piece.shape, order="F")
-        for piece, stop in zip(pieces, stops, strict=True)
-    ]
+    flat = collective.pieces(buffer, _sizes(pieces))
+    return [slot.reshape(piece.shape, order="F") for slot, piece in zip(flat, pieces, strict=True)]
 
 
 def _pack(pieces: Sequence[Array]) -> Array:

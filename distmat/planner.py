@@ -71,6 +71,9 @@ class Route:
         """The cost: the entries that the busiest rank of each move receives."""
         return sum(map(self._most_words, self.moves))
 
+    def words_to(self, rank: int) -> int:
+        return sum(move.words(self.shape, rank) for move in self.moves)
+
     def _most_words(self, move: Move) -> int:
         return max(move.words(self.shape, rank) for rank in self.source.mesh.ranks)
 

@@ -9,13 +9,16 @@ orientations. Names carry their distribution: `a1_mc_star` is a panel of A as [M
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from functools import lru_cache
+from typing import Literal, NamedTuple, TypeAlias
 
 import dnnlib
-from distmat.distribution import MC, MR, STAR, VC, Dist, Pair, layout_of
+from distmat.distribution import MC, MR, STAR, VC, Pair, layout_of
 from distmat.elemental import ElementalMatrix
 from distmat.layout import Layout
+from distmat.level1 import exact_scalar
 from distmat.maps import entrywise_map
+from distmat.mesh import Mesh
 from distmat.planner import Route
 from distmat.redistribution import Matrix, copy, read_proxy, require_one_grid
 from dnnlib.memory import overlap
@@ -45,9 +48,11 @@ def gemm(
     that moves the fewest words. With beta = 0, C is never read.
     """
     require_one_grid("gemm", a, b, c)
+    if not {trans_a, trans_b} <= {False, True}:
+        raise TypeError(f"trans_a and trans_b must be True or False, not {trans_a!r}, {trans_b!r}")
     a, b = a.T if trans_a else a, b.T if trans_b else b
     _check(a, b, c, algorithm, block_size)
-    alpha, beta = _scalar(alpha, c), _scalar(beta, c)
+    alpha, beta = exact_scalar(alpha, c), exact_scalar(beta, c)
     a, b = _apart_from(c, a), _apart_from(c, b)
     if algorithm is None and _is_local(a, b, c):
         dnnlib.gemm(alpha, a.local, b.local, beta, c.local, c.backend)
@@ -139,23 +144,31 @@ _VARIANTS: dict[Algorithm, Callable[..., None]] = {
 
 def cheapest_algorithm(a: ElementalMatrix, b: ElementalMatrix, c: ElementalMatrix) -> Algorithm:
     """The variant whose redistributions bring the fewest words to the busiest rank."""
+    matrices = (_Operand(_unaligned(m), m.shape, _stationary_dist(m)) for m in (a, b, c))
+    return _cheapest(c.grid.mesh, *matrices)
 
-    def on_grid(dist: Pair, partial: Dist = STAR) -> Layout:
-        return layout_of(c.grid.mesh, dist, partial=partial)
 
+class _Operand(NamedTuple):
+    layout: Layout
+    shape: tuple[int, int]
+    stationary: Pair
+
+
+@lru_cache(maxsize=1024)
+def _cheapest(mesh: Mesh, a: _Operand, b: _Operand, c: _Operand) -> Algorithm:
     def words(a_as: Pair, b_as: Pair) -> int:
-        product = on_grid((a_as[0], b_as[1]), partial=a_as[1])
-        return (
-            Route(_unaligned(a), on_grid(a_as), a.shape).words
-            + Route(_unaligned(b), on_grid(b_as), b.shape).words
-            + Route(product, _unaligned(c), c.shape).words
+        product = layout_of(mesh, (a_as[0], b_as[1]), partial=a_as[1])
+        routes = (
+            Route(a.layout, layout_of(mesh, a_as), a.shape),
+            Route(b.layout, layout_of(mesh, b_as), b.shape),
+            Route(product, c.layout, c.shape),
         )
+        return max(sum(route.words_to(rank) for route in routes) for rank in mesh.ranks)
 
-    (a_rows, a_cols), (b_rows, b_cols), (c_rows, c_cols) = map(_stationary_dist, (a, b, c))
     costs: dict[Algorithm, int] = {
-        "C": words((c_rows, STAR), (STAR, c_cols)),
-        "A": words((a_rows, a_cols), (a_cols, STAR)),
-        "B": words((STAR, b_rows), (b_rows, b_cols)),
+        "C": words((c.stationary[0], STAR), (STAR, c.stationary[1])),
+        "A": words(a.stationary, (a.stationary[1], STAR)),
+        "B": words((STAR, b.stationary[0]), b.stationary),
         "dot": words((STAR, VC), (VC, STAR)),
     }
     return min(costs, key=costs.__getitem__)
@@ -207,15 +220,6 @@ def _apart_from(c: ElementalMatrix, operand: Matrix) -> Matrix:
     return duplicate
 
 
-def _scalar(value: complex, c: ElementalMatrix) -> complex:
-    """`value` as a Python number of C's kind, so that integer products stay exact."""
-    kind = {"c": complex, "f": float}.get(c.dtype.kind, int)
-    converted: complex = kind(value if kind is complex else value.real)
-    if converted != value and value == value:
-        raise TypeError(f"gemm cannot scale a {c.dtype} matrix by {value}; convert the matrices")
-    return converted
-
-
 def _check(
     a: ElementalMatrix, b: ElementalMatrix, c: ElementalMatrix, algorithm: object, block_size: int
 ) -> None:
@@ -232,6 +236,5 @@ def _check(
         raise ValueError(f"unknown algorithm {algorithm!r}; choose from {', '.join(_VARIANTS)}")
     if block_size < 1:
         raise ValueError(f"block_size must be at least 1, not {block_size}")
-    if c.partial is not STAR:
-        raise ValueError("gemm cannot write to a partial matrix; use local_product")
+    c.require_summed("write a product to")
     c.require_writable("write a product to")

@@ -15,7 +15,7 @@ import numpy as np
 
 from dnnlib.operations import BOOL, FLOAT, INT, OPERATIONS, Kind
 
-Value: TypeAlias = "Expr | float"
+Value: TypeAlias = "Expr | complex"
 Function: TypeAlias = Callable[..., Any]
 """Maps one `Expr` per operand to a value, or to a tuple with one value per output."""
 
@@ -38,6 +38,8 @@ class Expr:
     __sub__, __rsub__ = _method("subtract"), _method("subtract", True)
     __mul__, __rmul__ = _method("multiply"), _method("multiply", True)
     __truediv__, __rtruediv__ = _method("divide"), _method("divide", True)
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _method("floor_divide", True)
+    __mod__, __rmod__ = _method("remainder"), _method("remainder", True)
     __and__, __rand__ = _method("logical_and"), _method("logical_and", True)
     __or__, __ror__ = _method("logical_or"), _method("logical_or", True)
     __xor__, __rpow__ = _method("logical_xor"), _method("power", True)

@@ -25,14 +25,14 @@ def _binary(op: str) -> Callable[[Value, Value], Expr]:
     return lambda x, y: Expr(op, x, y)
 
 
-abs, sqrt = _unary("absolute"), _unary("sqrt")
+abs, sqrt, conj = _unary("absolute"), _unary("sqrt"), _unary("conjugate")
 exp, expm1, log, log1p = _unary("exp"), _unary("expm1"), _unary("log"), _unary("log1p")
 floor, ceil, trunc = _unary("floor"), _unary("ceil"), _unary("trunc")
 sin, cos, tan = _unary("sin"), _unary("cos"), _unary("tan")
 arcsin, arccos, arctan = _unary("arcsin"), _unary("arccos"), _unary("arctan")
 sinh, cosh, tanh = _unary("sinh"), _unary("cosh"), _unary("tanh")
 arcsinh, arccosh, arctanh = _unary("arcsinh"), _unary("arccosh"), _unary("arctanh")
-erf = _unary("erf")
+erf, to_float = _unary("erf"), _unary("to_float")
 isnan, isinf, isfinite = _unary("isnan"), _unary("isinf"), _unary("isfinite")
 maximum, minimum = _binary("maximum"), _binary("minimum")
 power, fmod, copysign = _binary("power"), _binary("fmod"), _binary("copysign")

@@ -83,9 +83,8 @@ def neutral_element(op: Reduction, dtype: np.dtype[Any]) -> float:
         return 0
     if dtype.kind == "b":
         return op == "min"
-    if dtype.kind in "iu":  # formulas hold integers as int64
-        bounds = np.iinfo(dtype)
-        return min(bounds.max, 2**63 - 1) if op == "min" else bounds.min
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
     return math.inf if op == "min" else -math.inf
 
 

@@ -61,6 +61,7 @@ def _numpy(
 
 OPERATIONS: dict[str, Operation] = {
     **_numpy("add subtract multiply negative absolute maximum minimum", INT),
+    **_numpy("floor_divide remainder square conjugate", INT),
     **_numpy("divide power fmod sqrt exp expm1 log log1p floor ceil trunc copysign", FLOAT),
     **_numpy("sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh", FLOAT),
     **_numpy("less less_equal greater greater_equal equal not_equal", INT, result=BOOL),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -47,6 +48,12 @@ class Collective:
                 return (others * send.nbytes, 0) if self.source == me else (0, recv.nbytes)
             case _:
                 return (0, 0) if self.source == me else (send.nbytes, recv.nbytes)
+
+
+def pieces(buffer: Array, counts: Sequence[int]) -> list[Array]:
+    """Views of a flat buffer, end to end, with these many entries."""
+    bounds = [0, *itertools.accumulate(counts)]
+    return [buffer[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
 class Binding(NamedTuple):

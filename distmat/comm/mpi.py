@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import itertools
 import os
 import signal
 import threading
@@ -24,8 +23,7 @@ if (_job := announced_job()) and _job.on_one_node:
 
 from mpi4py import MPI
 
-_OPS = {"sum": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
-_BOOLEAN_OPS = {"sum": MPI.LOR, "max": MPI.LOR, "min": MPI.LAND}
+from distmat.comm.mpi_calls import mpi_calls
 
 
 class MpiTransport:
@@ -49,48 +47,15 @@ class MpiTransport:
         return self._mpi_comm(comm).allgather(value)
 
     def bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
-        if MPI.VERSION < 4 and max(send.size, recv.size) >= 2**31:
-            raise OverflowError("a message of 2³¹ entries or more needs an MPI 4 library")
-        comm = self._mpi_comm(collective.comm)
-        name, arguments = _mpi_call(collective, send, recv)
+        comm, calls = self._mpi_comm(collective.comm), mpi_calls(collective, send, recv)
+        starters = [partial(getattr(comm, f"I{name.lower()}"), *args) for name, args in calls]
 
         def start() -> Task:
-            if name == "Sendrecv":
-                outgoing, destination, _, incoming, source = arguments
-                requests = [comm.Irecv(incoming, source), comm.Isend(outgoing, destination)]
-                return partial(MPI.Request.Waitall, requests)
-            wait: Task = getattr(comm, "I" + name.lower())(*arguments).Wait
-            return wait
+            return partial(MPI.Request.Waitall, [begin() for begin in starters])
 
-        return Binding(partial(getattr(comm, name), *arguments), start)
-
-
-def _mpi_call(c: Collective, send: Array, recv: Array) -> tuple[str, tuple[Any, ...]]:
-    """The name and arguments of the blocking mpi4py method."""
-    datatype = MPI.Datatype.fromcode(recv.dtype.char)
-    op = (_BOOLEAN_OPS if recv.dtype.kind == "b" else _OPS)[c.reduction or "sum"]
-
-    def message(array: Array, counts: tuple[int, ...] = ()) -> list[Any]:
-        memory = MPI.buffer.frombuffer(array)
-        if not counts:
-            return [memory, array.size, datatype]
-        return [memory, (counts, [0, *itertools.accumulate(counts[:-1])]), datatype]
-
-    match c.op:
-        case "allreduce":
-            return "Allreduce", (MPI.IN_PLACE if send is recv else message(send), message(recv), op)
-        case "reduce_scatter":
-            return "Reduce_scatter", (message(send), message(recv), c.send_counts, op)
-        case "allgather":
-            return "Allgatherv", (message(send), message(recv, c.recv_counts))
-        case "alltoall":
-            return "Alltoallv", (message(send, c.send_counts), message(recv, c.recv_counts))
-        case "sendrecv":
-            return "Sendrecv", (message(send), c.destination, 0, message(recv), c.source)
-        case "broadcast":
-            return "Bcast", (message(recv), c.source)
-        case "barrier":
-            return "Barrier", ()
+        if len(calls) == 1 and calls[0].name not in ("Send", "Recv"):  # blocking calls are faster
+            return Binding(partial(getattr(comm, calls[0].name), *calls[0].arguments), start)
+        return Binding(lambda: start()(), start)
 
 
 @cache

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from distmat.comm.collective import Binding, Collective
+from distmat.comm.collective import Binding, Collective, pieces
 from distmat.comm.communicator import Communicator
 from distmat.comm.world import become
 from dnnlib.backend import Task
@@ -111,7 +111,7 @@ class _Simulation:
                 self._unfinished.remove(rank)
                 self._hand_over(rank)
 
-        threads = [
+        threads = self._threads = [
             threading.Thread(target=contextvars.Context().run, args=(live, rank), daemon=True)
             for rank in range(self._size)
         ]
@@ -140,6 +140,11 @@ class _Simulation:
 
     def _enter(self, comm: Communicator, part: _Part) -> Task:
         me = comm.members[comm.rank]
+        if threading.current_thread() is not self._threads[me]:
+            raise CommunicationError(
+                f"this object belongs to simulated rank {me}, and is used outside it. Let each "
+                "rank make its own Grid, matrices and Model inside simulate, and return arrays"
+            )
         key = (comm.members, self._entered[me][comm.members])
         self._entered[me][comm.members] += 1
         meeting = self._meetings.setdefault(key, _Meeting(comm))
@@ -192,10 +197,6 @@ def _mismatch(comm: Communicator, parts: list[_Part]) -> str | None:
     return "\n".join([f"ranks entered different collectives on {comm.name}:", *lines])
 
 
-def _pieces(array: Array, counts: tuple[int, ...]) -> list[Array]:
-    return np.split(array, list(itertools.accumulate(counts))[:-1])
-
-
 def _deliver(parts: list[_Part]) -> str | None:
     """What each collective means. Returns a complaint if sizes do not match up."""
     sends, first = [part.send for part in parts], parts[0].collective
@@ -211,14 +212,14 @@ def _deliver(parts: list[_Part]) -> str | None:
         case "allreduce":
             results = [total] * len(parts)
         case "reduce_scatter":
-            results = _pieces(total, first.send_counts)
+            results = pieces(total, first.send_counts)
         case "allgather":
             results = [np.concatenate(sends)] * len(parts)
         case "alltoall":
             for (p, sender), (q, receiver) in itertools.product(enumerate(collectives), repeat=2):
                 if sender.send_counts[q] != receiver.recv_counts[p]:
                     return f"members {p} and {q} of an alltoall disagree on a count"
-            sent = [_pieces(s, c.send_counts) for s, c in zip(sends, collectives, strict=True)]
+            sent = [pieces(s, c.send_counts) for s, c in zip(sends, collectives, strict=True)]
             results = [np.concatenate(column) for column in zip(*sent, strict=True)]
         case _:
             results = [sends[c.source or 0] for c in collectives]

@@ -30,6 +30,8 @@ _TEMPLATES = {
     "divide": "{} / {}",
     "negative": "-{}",
     "absolute": "abs({})",
+    "square": "{0} * {0}",
+    "conjugate": "{}",
     "less": "{} < {}",
     "less_equal": "{} <= {}",
     "greater": "{} > {}",
@@ -167,7 +169,8 @@ def _work(nest: LoopNest) -> tuple[list[str], list[str], list[str]]:
         template = templates.get(op, f"np.{op}({', '.join('{}' for _ in args)})")
         lines.append(f"v{nest.formula.arity + index} = {template.format(*arguments)}")
     for k, result in zip(nest.outputs, nest.formula.results, strict=True):
-        entry, stored = _entry(nest, k), f"{nest.streams[k].dtype}(v{result})"
+        entry, dtype = _entry(nest, k), nest.streams[k].dtype
+        stored = f"truth(v{result} != 0)" if dtype == "truth" else f"{dtype}(v{result})"
         if nest.reduction is None:
             lines.append(f"{entry} = {stored}")
         elif nest.streams[k].inner_step == 0:

@@ -25,6 +25,8 @@ from numba import boolean, float32, float64, int8, int16, int32, int64, uint8, u
 from dnnlib.openmp import scalar, vecmath
 from dnnlib.openmp.scalar import as_float, pointer, share
 
+truth = uint8  # a bool in memory
+
 """
 
 _loaded: list[Any] = []  # machine code lives only as long as its Numba object

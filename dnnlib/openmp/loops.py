@@ -21,7 +21,7 @@ from dnnlib.operations import FLOAT, Kind
 from dnnlib.placeholder import Array, address
 
 _NUMBERS = "float32 float64 int8 int16 int32 int64 uint8 uint16 uint32"
-_DTYPES = {np.dtype(name): name for name in _NUMBERS.split()} | {np.dtype(bool): "boolean"}
+_DTYPES = {np.dtype(name): name for name in _NUMBERS.split()} | {np.dtype(bool): "truth"}
 _COMPILED_STEPS = (0, 1, 2)  # broadcast, contiguous, and a cyclic split in two
 _SIMPLE_FORMULA = 8  # steps that cost about as much as moving an entry
 

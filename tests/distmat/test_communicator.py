@@ -44,6 +44,32 @@ def test_collectives_under_mpi(wait):
     check_collectives(world(), wait)
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("wait", [True, False])
+def test_messages_beyond_the_chunk_size(wait, monkeypatch):
+    monkeypatch.setattr("distmat.comm.mpi_calls.CHUNK_BYTES", 16)
+    comm = world()
+    check_collectives(comm, wait)
+    comm.allreduce(total := np.arange(7.0) + comm.rank, wait=wait).wait()
+    assert_array_equal(total, 4 * np.arange(7) + 6)
+    comm.broadcast(told := np.arange(7) * comm.rank, 2, wait).wait()
+    assert_array_equal(told, 2 * np.arange(7))
+
+
+def test_a_simulated_ranks_communicator_serves_that_rank_alone():
+    comms = []
+
+    def work(comm):
+        comms.append(comm)
+        comm.barrier()
+        comms[0].barrier()
+
+    with pytest.raises(CommunicationError, match="belongs to simulated rank 0"):
+        simulate(2, work)
+    with pytest.raises(CommunicationError, match="belongs to simulated rank 1"):
+        comms[1].barrier()
+
+
 def test_each_simulated_rank_has_its_own_world_and_trace():
     def work(comm):
         grid = Grid(height=2)

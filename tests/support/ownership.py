@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from distmat import PAIRS, DistMatrix
+
 
 def stride(dist, r, c):
     sizes = {"MC": r, "MR": c, "VC": r * c, "VR": r * c, "MD": math.lcm(r, c)}
@@ -57,3 +59,21 @@ def assert_holds(matrix, array):
     assert matrix.shape == array.shape
     assert matrix.local.shape == expected.shape, matrix
     assert np.array_equal(matrix.local, expected), matrix
+
+
+def placed(rng, array, grid, pair=None):
+    """`array` as a matrix with random alignments and root, by default in a random pair."""
+    pair = pair or PAIRS[rng.integers(len(PAIRS))]
+    return DistMatrix.from_numpy(array, grid, pair, **random_placement(rng, pair, grid))
+
+
+def placed_view(rng, array, grid, pair):
+    """The same as a strided view, and the larger matrix around it, which is otherwise all -1."""
+    (top, left), (m, n) = rng.integers(1, 4, size=2), array.shape
+    padded = np.pad(array, [(top, 2), (left, 1)], constant_values=-1)
+    parent = placed(rng, padded, grid, pair)
+    return parent.view(slice(top, top + m), slice(left, left + n)), parent
+
+
+def numbered(m, n, dtype=np.float64):
+    return np.arange(1, m * n + 1).reshape(m, n).astype(dtype)

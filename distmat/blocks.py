@@ -1,0 +1,98 @@
+"""Matrices from what each rank holds, and to and from consecutive blocks, as files have them."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import dnnlib
+from distmat.comm.verdict import failing_together
+from distmat.distribution import VC, VR
+from distmat.elemental import ElementalMatrix, checked_dtype
+from distmat.grid import Grid
+from distmat.layout import WHOLE, Blocks, Layout, box_shape
+from distmat.moves import transfer
+from distmat.redistribution import Matrix
+from dnnlib.placeholder import Array
+
+
+def block_layout(grid: Grid, axis: int, bounds: Sequence[int]) -> Layout:
+    """Rank k of the grid has bounds[k]:bounds[k + 1] along `axis`, and all of the other axis."""
+    split = Blocks((VC if grid.order == "column" else VR).dims, tuple(bounds))
+    return Layout(grid.mesh, (WHOLE, split) if axis else (split, WHOLE))
+
+
+def even_bounds(extent: int, grid: Grid) -> tuple[int, ...]:
+    return Blocks.even((), extent, grid.size).bounds
+
+
+def to_block(a: ElementalMatrix, layout: Layout) -> Array:
+    block = dnnlib.empty(box_shape(layout.stored(a.shape, a.grid.rank)), a.dtype)
+    _move(a, (a.layout, layout), a.local, block)
+    return block
+
+
+def from_block(block: Array, layout: Layout, a: ElementalMatrix) -> None:
+    _move(a, (layout, a.layout), block, a.local)
+
+
+def _move(a: ElementalMatrix, layouts: tuple[Layout, Layout], source: Array, target: Array) -> None:
+    with dnnlib.using(a.backend):
+        collections.deque(transfer(a.grid.comm, a.shape, layouts, source, target, True), maxlen=0)
+
+
+def from_local(model: Matrix, local: Any, shape: Sequence[int] | None, axis: int | None) -> Matrix:
+    """A matrix distributed like `model`. The ranks first compare shapes and dtypes."""
+    grid = model.grid
+    if axis not in (0, 1, None):
+        raise ValueError(f"axis must be 0 or 1 to stack blocks, or None, not {axis!r}")
+    with failing_together(grid.comm):
+        local = np.asarray(local)
+        local = local.astype(checked_dtype(local.dtype), copy=False)
+        if local.ndim != 2:
+            raise ValueError(f"a local matrix has 2 axes, not shape {local.shape}; reshape it")
+    shapes, dtypes = zip(*grid.comm.allgather_object((local.shape, local.dtype)), strict=True)
+    # An empty array is often made without a thought for its dtype.
+    dtype, *others = {t for t, s in zip(dtypes, shapes, strict=True) if 0 not in s} or dtypes[:1]
+    if others:
+        listed = ", ".join(map(str, dtypes))
+        raise TypeError(
+            f"the ranks' arrays must have one dtype, but in rank order they are {listed}"
+        )
+
+    if axis is None:
+        layout, found = model.layout, _shape_of_shards(model.layout, shapes)
+    else:
+        bounds = [0, *itertools.accumulate(own[axis] for own in shapes)]
+        layout, across = block_layout(grid, axis, bounds), max(own[1 - axis] for own in shapes)
+        found = (across, bounds[-1]) if axis else (bounds[-1], across)
+    matrix = model.like(shape=found if shape is None else shape, dtype=dtype)
+    if axis is not None and matrix.shape != found:
+        raise ValueError(f"the blocks make a matrix of shape {found}, not {matrix.shape}")
+    for rank, own in enumerate(shapes):
+        expected = box_shape(layout.stored(matrix.shape, rank))
+        if own != expected and not (0 in own and 0 in expected):
+            hint = (
+                "to stack blocks of any length, pass axis=0 or 1" if axis is None else "reshape it"
+            )
+            raise ValueError(
+                f"rank {rank} has an array of shape {own}, but its part of {matrix} has shape "
+                f"{expected}; {hint}"
+            )
+    own_shape = box_shape(layout.stored(matrix.shape, grid.rank))
+    from_block(local if local.size else np.empty(own_shape, dtype), layout, matrix)
+    return matrix
+
+
+def _shape_of_shards(layout: Layout, shapes: Sequence[tuple[int, ...]]) -> tuple[int, int]:
+    """Add up the local extents along one grid line for each axis."""
+    holder = next(rank for rank in layout.mesh.ranks if layout.participates(rank))
+    height, width = (
+        sum(shapes[rank][axis] for rank in layout.mesh.group(holder, split.dims))
+        for axis, split in enumerate(layout.axes)
+    )
+    return height, width

@@ -1,0 +1,99 @@
+"""Spelling a collective as MPI calls, none of them too large for any MPI library."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from distmat.comm.collective import Collective, pieces
+from dnnlib.maps import REDUCTIONS, Reduction
+from dnnlib.placeholder import Array
+
+CHUNK_BYTES = 2**30
+"""Before MPI 4, counts and offsets are 32-bit, and some libraries count bytes that way too."""
+
+_OPS = {"sum": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
+
+
+class MpiCall(NamedTuple):
+    """The name of a blocking mpi4py method. Its non-blocking form takes the same arguments."""
+
+    name: str
+    arguments: tuple[Any, ...]
+
+
+def mpi_calls(c: Collective, send: Array, recv: Array) -> list[MpiCall]:
+    """Calls that may all be in flight together. Every member cuts its chunks at the same places.
+
+    The members of an all-to-all do not know each other's sizes, so it is always sent pair by pair.
+    That also makes a sparse one, such as a halo exchange, cost only its messages.
+    """
+    op = _operation(c.reduction or "sum", recv.dtype)
+    match c.op:
+        case "allreduce":
+            return [
+                MpiCall("Allreduce", (MPI.IN_PLACE if send is recv else mine, total, op))
+                for mine, total in zip(_chunks(send), _chunks(recv), strict=True)
+            ]
+        case "reduce_scatter" if send.nbytes <= CHUNK_BYTES:
+            return [MpiCall("Reduce_scatter", (_message(send), _message(recv), c.send_counts, op))]
+        case "reduce_scatter":
+            totals = iter(_chunks(recv))
+            return [
+                MpiCall("Reduce", (mine, next(totals) if root == c.comm.rank else None, op, root))
+                for root, piece in enumerate(pieces(send, c.send_counts))
+                for mine in _chunks(piece)
+            ]
+        case "allgather" if recv.nbytes <= CHUNK_BYTES:
+            return [MpiCall("Allgatherv", (_message(send), _message(recv, c.recv_counts)))]
+        case "allgather":
+            return _exchange(c, [send] * c.comm.size, pieces(recv, c.recv_counts))
+        case "alltoall":
+            return _exchange(c, pieces(send, c.send_counts), pieces(recv, c.recv_counts))
+        case "sendrecv":
+            return _pairwise("Recv", [(c.source, recv)]) + _pairwise(
+                "Send", [(c.destination, send)]
+            )
+        case "broadcast":
+            return [MpiCall("Bcast", (chunk, c.source)) for chunk in _chunks(recv)]
+        case "barrier":
+            return [MpiCall("Barrier", ())]
+
+
+def _exchange(c: Collective, outgoing: Sequence[Array], incoming: Sequence[Array]) -> list[MpiCall]:
+    """Each member starts with its own neighbour, so that they do not all call on rank 0 first."""
+    peers = [(c.comm.rank + step) % c.comm.size for step in range(c.comm.size)]
+    receives = _pairwise("Recv", [(peer, incoming[peer]) for peer in peers])
+    return receives + _pairwise("Send", [(peer, outgoing[peer]) for peer in peers])
+
+
+def _pairwise(name: str, messages: Iterable[tuple[int | None, Array]]) -> list[MpiCall]:
+    return [MpiCall(name, (chunk, peer, 0)) for peer, array in messages for chunk in _chunks(array)]
+
+
+def _chunks(array: Array) -> list[list[Any]]:
+    length = max(CHUNK_BYTES // array.itemsize, 1)
+    return [_message(array[start : start + length]) for start in range(0, array.size, length)]
+
+
+def _message(array: Array, counts: tuple[int, ...] = ()) -> list[Any]:
+    extent = (counts, [0, *itertools.accumulate(counts[:-1])]) if counts else array.size
+    return [MPI.buffer.frombuffer(array), extent, MPI.Datatype.fromcode(array.dtype.char)]
+
+
+@cache
+def _operation(reduction: Reduction, dtype: np.dtype[Any]) -> MPI.Op:
+    if reduction == "sum" or dtype.kind == "i":
+        return MPI.LOR if dtype.kind == "b" else _OPS[reduction]
+
+    # Whether MPI_MAX keeps a NaN depends on which rank holds it. NumPy's always does.
+    def combine(incoming: Any, running: Any, _: Any) -> None:
+        total = np.frombuffer(running, dtype)
+        REDUCTIONS[reduction](np.frombuffer(incoming, dtype), total, out=total)
+
+    return MPI.Op.Create(combine, commute=True)

@@ -1,0 +1,91 @@
+"""NumPy's `.npy` files, written and read by all ranks at once.
+
+Each rank handles one consecutive stretch of the file, and an all-to-all takes the entries from
+or to their places. The file must be on a file system that all ranks see.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distmat.blocks import block_layout, even_bounds, from_block, to_block
+from distmat.comm.verdict import failing_together
+from distmat.elemental import ElementalMatrix, checked_dtype
+from distmat.redistribution import Matrix
+
+
+def save(a: ElementalMatrix, path: str | os.PathLike[str]) -> None:
+    """The file takes its name only when it is whole, so a failure leaves an older one as it was."""
+    comm, path = a.grid.comm, Path(os.path.realpath(path))
+    # The longer axis is the slow one in the file, so that every rank has some of it to write.
+    by_columns = a.width > a.height
+    header = io.BytesIO()
+    description = {"descr": a.dtype.str, "fortran_order": by_columns, "shape": a.shape}
+    np.lib.format.write_array_header_1_0(header, description)
+    a = a if by_columns else a.T
+    bounds = even_bounds(a.width, a.grid)
+    block = to_block(a, block_layout(a.grid, 1, bounds))
+    draft = comm.allgather_object(path.parent / f".{secrets.token_hex(8)}.part")[0]
+    try:
+        with failing_together(comm), _writing(path):
+            if comm.rank == 0:
+                draft.write_bytes(header.getvalue())
+        with failing_together(comm), _writing(path), draft.open("r+b") as file:
+            file.seek(header.tell() + bounds[comm.rank] * a.height * a.dtype.itemsize)
+            file.write(block.reshape(-1, order="F").view(np.uint8))
+            file.flush()
+            os.fsync(file.fileno())
+        with failing_together(comm), _writing(path):
+            if comm.rank == 0:
+                draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "choose a file in a writable folder with room, which all ranks see"
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}; {remedy}") from None
+
+
+def load(model: Matrix, path: str | os.PathLike[str]) -> Matrix:
+    """A matrix distributed like `model`. A 1-D array becomes a column."""
+    grid = model.grid
+    with failing_together(grid.comm):
+        stored = _mapped(path)
+        axis = int(not stored.flags.c_contiguous)
+        bounds = even_bounds(stored.shape[axis], grid)
+        own = slice(*bounds[grid.rank : grid.rank + 2])
+        block = np.array(stored[:, own] if axis else stored[own], checked_dtype(stored.dtype))
+    if len(set(grid.comm.allgather_object((stored.shape, stored.dtype, axis)))) > 1:
+        raise ValueError(f"the ranks see different arrays in {path}; give them all the same file")
+    matrix = model.like(shape=stored.shape, dtype=block.dtype)
+    from_block(block, block_layout(grid, axis, bounds), matrix)
+    return matrix
+
+
+def _mapped(path: str | os.PathLike[str]) -> Any:
+    try:
+        stored: Any = np.lib.format.open_memmap(path, mode="r")
+        checked_dtype(stored.dtype)
+    except OSError:
+        raise
+    except Exception as error:  # NumPy's header parser fails in many ways
+        raise ValueError(
+            f"{path} is not a whole .npy file of numbers ({error}); write it with numpy.save"
+        ) from None
+    if stored.ndim not in (1, 2):
+        raise ValueError(f"{path} holds an array of shape {stored.shape}; reshape it to 2 axes")
+    return stored if stored.ndim == 2 else stored[:, None]

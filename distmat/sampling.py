@@ -1,0 +1,76 @@
+"""Random fills. An entry depends on the seed and its global index, and so not on the layout.
+
+Without a seed, each fill takes the next one of its Grid object, which counts from the start.
+Nothing is sent.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from distmat.elemental import ElementalMatrix
+from distmat.level1 import exact_scalar
+from distmat.maps import index_dependent_map
+from distmat.redistribution import require_one_grid
+from dnnlib import fn
+
+
+def uniform(
+    a: ElementalMatrix, center: complex = 0, radius: float = 1, seed: int | None = None
+) -> None:
+    """Uniform within `radius` of `center` (`El::MakeUniform`).
+
+    That is a disc for complex numbers, and includes both ends for integers.
+    """
+    _check("radius", radius, a)
+    center, kind = exact_scalar(center, a), a.dtype.kind
+    if kind in "biu":
+        lowest, highest = (exact_scalar(center + sign * radius, a).real for sign in (-1, 1))
+
+    def entry(*key: Any) -> Any:
+        u = fn.uniform(*key)
+        if kind == "c":
+            return center + radius * fn.sqrt(u) * fn.exp(2j * fn.pi * fn.uniform(*key, 1))
+        if kind == "f":
+            return center + radius * (2 * u - 1)
+        return lowest + fn.floor(u * (highest - lowest + 1))
+
+    _draw(entry, a, seed)
+
+
+def gaussian(
+    a: ElementalMatrix, mean: complex = 0, stddev: float = 1, seed: int | None = None
+) -> None:
+    """Normally distributed (`El::MakeGaussian`). Complex parts share the variance equally."""
+    _check("stddev", stddev, a)
+    if a.dtype.kind not in "fc":
+        raise TypeError(f"gaussian needs a floating-point matrix, not {a.dtype}; use uniform")
+    mean = exact_scalar(mean, a)
+
+    def entry(*key: Any) -> Any:
+        if a.dtype.kind == "c":
+            return mean + stddev / math.sqrt(2) * (fn.normal(*key, 0) + 1j * fn.normal(*key, 1))
+        return mean + stddev * fn.normal(*key)
+
+    _draw(entry, a, seed)
+
+
+def bernoulli(a: ElementalMatrix, p: float = 0.5, seed: int | None = None) -> None:
+    """1 with probability p, else 0 (`El::Bernoulli`)."""
+    _check("p", p, a, most=1)
+    _draw(lambda *key: fn.uniform(*key) < p, a, seed)
+
+
+def _draw(entry: Callable[..., Any], a: ElementalMatrix, seed: int | None) -> None:
+    # Seeds that users give are folded into the non-negative ones.
+    key = -1 - next(a.grid.draws) if seed is None else operator.index(seed) % 2**63
+    index_dependent_map(lambda i, j: entry(key, j, i), out=a)
+
+
+def _check(name: str, value: float, a: ElementalMatrix, most: float = math.inf) -> None:
+    require_one_grid("a random fill", a)
+    if not 0 <= value <= most:
+        raise ValueError(f"{name} must lie between 0 and {most}, not {value!r}")

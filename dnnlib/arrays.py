@@ -1,0 +1,46 @@
+"""NumPy's own operations as primitives, for what a traced formula cannot say."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dnnlib.backend import Backend
+from dnnlib.maps import entrywise
+from dnnlib.placeholder import Array, is_array
+from dnnlib.primitive import kernel
+
+_ARITHMETIC = {np.add, np.subtract, np.multiply, np.divide, np.negative, np.maximum, np.minimum}
+
+
+def apply_ufunc(
+    ufunc: np.ufunc, operands: Sequence[Any], outputs: Sequence[Array], backend: Backend
+) -> None:
+    """outputs = ufunc(*operands), with NumPy's results for every dtype.
+
+    Arithmetic on real floats becomes a formula, which is threaded and can fuse with others.
+    """
+    dtypes = {x.dtype for x in (*operands, *outputs) if is_array(x)}
+    if ufunc in _ARITHMETIC and len(dtypes) == 1 and dtypes.pop().kind == "f":
+        entrywise(ufunc, *operands, out=outputs, backend=backend)
+    else:
+        _ufunc(ufunc, tuple(operands), tuple(outputs), backend=backend)
+
+
+@kernel(writes="outputs")
+def _ufunc(ufunc: np.ufunc, operands: Sequence[Any], outputs: Sequence[Array]) -> None:
+    # A warning would come only on the ranks that hold the entry, and may be set to raise.
+    with np.errstate(all="ignore"):
+        ufunc(*operands, out=tuple(outputs))
+
+
+@kernel(writes="target")
+def take_rows(source: Array, rows: Array, target: Array) -> None:
+    target[...] = source[rows]
+
+
+@kernel(writes="target")
+def put_rows(source: Array, rows: Array, target: Array) -> None:
+    target[rows] = source

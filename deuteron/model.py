@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 import dnnlib
 from deuteron.engine.feed import Batch
+from deuteron.engine.handover import hand_over
 from deuteron.engine.network import Network
 from deuteron.engine.session import Session
 from deuteron.engine.step import Purpose, Results, StepKind
@@ -77,6 +78,44 @@ class Model:
 
         `input_dims` gives the dims of each data field. The default grid is `Grid.tall()`.
         """
+        self._session = self._new_session(
+            batch_size, input_dims, optimizer, grid, dtype, seed, backend
+        )
+        self._as_set_up, self.history = self._snapshot(), {}
+
+    def carry_on(
+        self, batch_size: int, grid: Grid, dtype: np.dtype[Any], seed: int, backend: Backend
+    ) -> None:
+        """Take up these settings, and any edits to the model, without losing what was trained."""
+        old = self.session
+        current = old.network.grid, old.network.dtype, old.seed, old.backend, self._as_set_up
+        if (grid, dtype, seed, backend, self._snapshot()) != current:
+            dims = old.network.input_dims
+            new = self._new_session(batch_size, dims, old.optimizer, grid, dtype, seed, backend)
+            hand_over(old, new)
+            self._session, self._as_set_up = new, self._snapshot()
+        self.session.batch_size = max(batch_size, old.batch_size)
+
+    def _snapshot(self) -> list[Any]:
+        """All that a user may edit between two runs."""
+        terms = ObjectiveFunction(self.objective_function).terms
+        parts: list[object] = [*self.layers, *terms, *self.metrics]
+        parts += [weights for layer in self.layers for weights in layer.weights]
+        return [
+            [_comparable(value) for name, value in vars(part).items() if name != "children"]
+            for part in parts
+        ]
+
+    def _new_session(
+        self,
+        batch_size: int,
+        input_dims: Mapping[str, int | Iterable[int]] | None,
+        optimizer: Optimizer | None,
+        grid: Grid | None,
+        dtype: DTypeLike,
+        seed: int,
+        backend: str | Backend | None,
+    ) -> Session:
         if grid is not None and not isinstance(grid, Grid):
             raise TypeError(f"grid must be a distmat.Grid, such as Grid(height=2), not {grid!r}")
         grid = grid or Grid.tall()
@@ -93,7 +132,9 @@ class Model:
             session = Session(network, batch_size, seed, backend)
             session.set_optimizer(optimizer)
             session.record(StepKind("train" if session.can_train else "evaluate", batch_size))
-        self._session, self.history = session, {}
+        if len(set(seeds := grid.comm.allgather_object(seed))) > 1:
+            raise ValueError(f"the ranks' seeds are {seeds}; give them all the same one")
+        return session
 
     @property
     def is_set_up(self) -> bool:
@@ -162,3 +203,10 @@ class Model:
         matrices = {name: known[name].as_matrix(array) for name, array in arrays.items()}
         for name, matrix in matrices.items():
             known[name].values.assign(matrix)
+
+
+def _comparable(value: Any) -> Any:
+    """Plain values as they are now, and any other object by its identity."""
+    if isinstance(value, list | tuple):
+        return list(map(_comparable, value))
+    return value if isinstance(value, int | float | str) else id(value)

@@ -8,6 +8,9 @@ from typing import Any
 
 from layers import Layer, Weights
 from layers.naming import as_list
+from operators.arguments import Argument
+
+_SCALE = Argument("scale", float, default=1.0)
 
 
 @dataclass
@@ -17,13 +20,24 @@ class LayerTerm:
     layer: Layer
     scale: float = 1.0
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.layer, Layer):
+            raise TypeError(f"a LayerTerm needs a layer, not {self.layer!r}")
+        self.scale = _SCALE.convert(self.scale)
+
 
 class L2WeightRegularization:
-    """scale/2 · Σw², over these weights or else over all that are trained."""
+    """scale/2 · Σw², over these weights or, if the list is empty, over all that are trained."""
 
     def __init__(self, weights: Weights | Iterable[Weights] = (), scale: float = 1.0) -> None:
         self.weights: list[Weights] = as_list(weights)
-        self.scale = scale
+        self.scale = _SCALE.convert(scale)
+        for entry in self.weights:
+            if not isinstance(entry, Weights):
+                raise TypeError(
+                    f"L2WeightRegularization takes Weights objects, not {entry!r}; make one, and "
+                    "pass it to its layer as weights= too"
+                )
 
 
 class ObjectiveFunction:

@@ -113,7 +113,7 @@ class OptimizerState:
     def adopt(self, optimizer: Optimizer) -> None:
         """Go on with new hyperparameters, and with whatever state they have in common."""
         self.optimizer = copy.copy(optimizer)  # a schedule changes this copy's rate
-        kept = self.matrices
+        self.given, kept = optimizer.argument_values(), self.matrices
         self.matrices = {n: kept[n] if n in kept else self._zeros() for n in optimizer.state_names}
         self._scalars = [np.zeros(()) for _ in optimizer.scalars(1)]
 

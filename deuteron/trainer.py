@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,8 +12,8 @@ from numpy.typing import DTypeLike
 import dnnlib
 from deuteron.callbacks.callback import Callback
 from deuteron.data.split import Mode, Split, as_splits
-from deuteron.engine.handover import hand_over
 from deuteron.model import DEFAULT_SEED, Model
+from deuteron.objective import ObjectiveFunction
 from deuteron.optimizers import Optimizer
 from distmat import Grid
 from distmat.comm.verdict import failing_together
@@ -58,6 +59,8 @@ def run(
     epochs = checked_count("epochs", model.epochs, least=0)
     if epochs and "train" not in splits:
         raise ValueError(f'the model asks for {epochs} epoch(s), but the data has no "train" part')
+    if epochs and not ObjectiveFunction(model.objective_function).terms:
+        warnings.warn("the model has no objective_function, so it learns nothing", stacklevel=2)
     _prepare(trainer, model, splits, optimizer, grid, dtype, backend)
     Run(trainer, model, splits).execute(epochs)
     return 0
@@ -79,19 +82,14 @@ def _prepare(
         seed = DEFAULT_SEED if seed is None else seed
         model.setup(batch_size, dims, optimizer, grid, as_dtype(dtype), seed, backend)
         return
-    old, history = model.session, model.history
-    current = old.network.grid, old.network.dtype, old.seed, old.backend
-    wanted = (
+    old = model.session
+    model.carry_on(
+        batch_size,
         grid or old.network.grid,
         as_dtype(dtype, old.network.dtype),
         old.seed if seed is None else seed,
         dnnlib.get_backend(backend or old.backend),
     )
-    if wanted != current:
-        model.setup(batch_size, old.network.input_dims, old.optimizer, *wanted)
-        hand_over(old, model.session)
-        model.history = history
-    model.session.batch_size = max(batch_size, model.session.batch_size)
     with failing_together(model.grid.comm):
         model.session.set_optimizer(optimizer or old.optimizer)
 

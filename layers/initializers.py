@@ -65,6 +65,10 @@ class NormalInitializer(Initializer):
     standard_deviation: float = 0.0
 
     def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
+        if self.standard_deviation < 0:
+            raise ValueError(
+                f"standard_deviation must be at least 0, not {self.standard_deviation}"
+            )
         deviation = self.standard_deviation if self.mean or self.standard_deviation else 1.0
         _draw(values, fn.normal, random_key, self.mean, deviation)
 

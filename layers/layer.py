@@ -27,6 +27,7 @@ Matrices: TypeAlias = Sequence[DistMatrix]
 LAYOUTS: dict[str, Pair] = {"data_parallel": (STAR, VC), "model_parallel": (MC, MR)}
 
 _OPTIONS = "parents children weights name device data_layout datatype hint_layer parallel_strategy"
+_STATE = "serial position input_dims output_dims grid dist dtype proxies step wants_gradient label"
 _counter = RankCounter("layer")
 
 
@@ -58,6 +59,13 @@ class Layer(Declared):
     """False for a layer that passes no gradient back, and so needs no `bp_compute`."""
 
     global_count = _counter
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if taken := sorted(cls.arguments.keys() & f"{_OPTIONS} {_STATE}".split()):
+            raise TypeError(
+                f"every layer has a {taken[0]!r}; rename that argument of {cls.__name__}"
+            )
 
     def __init__(
         self,

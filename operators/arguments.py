@@ -80,7 +80,7 @@ class Argument:
             return float(value)
         if self.kind is bool and isinstance(value, int) and value in (0, 1):
             return bool(value)
-        if not isinstance(value, self.kind):
+        if not isinstance(value, self.kind) or (self.kind is int and isinstance(value, bool)):
             expected = _WORDS.get(self.kind, f"of type {self.kind.__name__}")
             subject = f"each entry of {self.name}" if self.repeated else self.name
             raise TypeError(f"{subject} must be {expected}, not {value!r}")

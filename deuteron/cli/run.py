@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from deuteron import shadowing
 from deuteron.cli.job import UserError, add_job_arguments, join_job
 from distmat.comm.failure import abort
 
@@ -24,6 +25,10 @@ def execute(options: argparse.Namespace) -> int:
     script = options.script
     if not script.is_file():
         raise UserError(f"there is no file {script}")
+    try:
+        shadowing.check_folder(script.resolve().parent)
+    except ImportError as error:
+        raise UserError(str(error)) from None
     comm = join_job(options)
     # Scripts often draw their data or initial values, and all ranks must get the same.
     random.seed(0)
@@ -36,7 +41,7 @@ def execute(options: argparse.Namespace) -> int:
         if comm.size == 1 or request.code in (None, 0):
             raise
         if isinstance(request.code, int):
-            abort(f"The script exited with status {request.code}.\n", request.code)
+            abort(f"The script exited with status {request.code}.\n", request.code % 256 or 1)
         abort(f"{request.code}\n")
     except Exception as error:
         trace = error.__traceback__

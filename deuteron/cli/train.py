@@ -91,6 +91,8 @@ def execute(options: argparse.Namespace) -> int:
         )
         if options.json and comm.rank == 0:
             options.json.write_text(json.dumps(_results(model), indent=2) + "\n")
+        if not math.isfinite(model.history["train"]["objective"][-1]):
+            raise UserError("the loss is no longer finite; try a lower --learning-rate")
     return 0
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deuteron.data.shuffle import Shuffle
-from deuteron.engine.feed import Batch, field_shape
+from deuteron.engine.feed import Batch, by_position, field_shape
 from layers.naming import blaming
 from operators.arguments import unknown
 
@@ -23,9 +23,7 @@ class Split:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise TypeError("it must map each field to an array, as in {'samples': x, 'labels': y}")
-        self.fields = {
-            k: np.asarray(v) if isinstance(v, list | tuple) else v for k, v in fields.items()
-        }
+        self.fields = {name: by_position(name, field) for name, field in fields.items()}
         shapes = {name: field_shape(name, field) for name, field in self.fields.items()}
         sizes = {name: shape[0] for name, shape in shapes.items()}
         if len(set(sizes.values())) > 1 or 0 in sizes.values():
@@ -64,7 +62,10 @@ class _Rows:
             return self._field[self._indices[part]]
         # Files such as HDF5 take their indices in ascending order only.
         ascending, places = np.unique(self._indices[part], return_inverse=True)
-        return np.asarray(self._field[ascending])[places]
+        try:
+            return np.asarray(self._field[ascending])[places]
+        except (TypeError, AttributeError):  # it takes slices only
+            return np.concatenate([self._field[k : k + 1] for k in ascending.tolist()])[places]
 
 
 def as_splits(data: Any) -> dict[Mode, Split]:

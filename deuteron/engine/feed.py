@@ -16,8 +16,21 @@ Batch: TypeAlias = Mapping[str, Any]
 """Maps each field to the whole (B, *dims) mini-batch, as anything with `len` and slices."""
 
 
+def by_position(name: str, field: Any) -> Any:
+    """Lists as arrays, since they may be ragged, and pandas objects, since they index by label."""
+    if not isinstance(field, list | tuple) and not hasattr(field, "iloc"):
+        return field
+    try:
+        return np.asarray(field)
+    except ValueError as error:
+        raise ValueError(
+            f"the samples of the field {name!r} must have one shape ({error})"
+        ) from None
+
+
 def field_shape(name: str, field: Any) -> tuple[int, ...]:
     """(B, *dims), from the field's first sample if it has no `shape`."""
+    field = by_position(name, field)
     try:
         probe = field if hasattr(field, "shape") and hasattr(field, "dtype") else None
         probe = np.asarray(field[:1]) if probe is None else probe
@@ -86,5 +99,6 @@ class Inlet:
         """Take the mini-batch that starts at sample `first` of the batch."""
         if self._target.size:
             own = self._samples
-            part = np.asarray(batch[self._field][first + own.start : first + own.stop : own.step])
+            field: Any = getattr(batch[self._field], "iloc", batch[self._field])
+            part = np.asarray(field[first + own.start : first + own.stop : own.step])
             self._target[...] = part.reshape(len(own), -1)[:, self._features]

@@ -1,4 +1,4 @@
-"""Carrying training on in a session with another grid, dtype or backend."""
+"""Carrying training on in a session with another grid, dtype, backend or objective."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ def hand_over(old: Session, new: Session) -> None:
     before, after = ([w.shape for w in session.network.weights] for session in (old, new))
     if before != after:
         raise ValueError(
-            "the model cannot go on training, because its weights would change shape with this "
-            "data; call model.setup(...) to start afresh"
+            "the model cannot go on training, because its weights would change in number or "
+            "shape; call model.setup(...) to start afresh"
         )
     new.steps_done, new.epochs_done = old.steps_done, old.epochs_done
     for source, target in zip(old.network.weights, new.network.weights, strict=True):
         _move(source.values, target.values)
-        if source in old.optimizers:
-            was, now = old.optimizers[source], new.optimizers[target]
-            now.steps, now.optimizer = was.steps, was.optimizer
-            for name, matrix in was.matrices.items():
-                _move(matrix, now.matrices[name])
+        was, now = old.optimizers.get(source), new.optimizers.get(target)
+        if was and now and type(was.optimizer) is type(now.optimizer):
+            now.steps = was.steps
+            now.optimizer = was.optimizer if was.given == now.given else now.optimizer
+            for name in (name for name in was.matrices if name in now.matrices):
+                _move(was.matrices[name], now.matrices[name])
 
 
 def _move(source: DistMatrix, target: DistMatrix) -> None:

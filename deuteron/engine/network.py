@@ -106,7 +106,12 @@ class Network:
         scales = dict.fromkeys(self.weights, 0.0)
         for term in objective.terms:
             if isinstance(term, L2WeightRegularization):
-                named = {self._copies[w] for w in term.weights if w in self._copies}
+                if strangers := [w for w in term.weights if w not in self._copies]:
+                    raise ValueError(
+                        f"L2WeightRegularization names {strangers[0].label}, which no layer of "
+                        "this model uses; pass them to a layer, or leave them out"
+                    )
+                named = {self._copies[w] for w in term.weights}
                 for weights in named if term.weights else (w for w in scales if w.trainable):
                     scales[weights] += term.scale
         return {weights: scale for weights, scale in scales.items() if scale}

@@ -45,20 +45,23 @@ class Session:
                     weights.initialize(seed, _WEIGHTS_STREAM, position)
 
     def set_optimizer(self, default: Optimizer | None) -> None:
-        """Weights whose optimizer keeps its class keep their state."""
+        """Weights whose optimizer keeps its class keep their state.
+
+        One with the same arguments as before also keeps the rate that a schedule has given it.
+        """
         _check_optimizer(default)
-        unchanged = type(default) is type(self.optimizer) and repr(default) == repr(self.optimizer)
-        self.optimizer = default
         for weights in self._can_be_trained:
             with blaming(weights.label):
                 _check_optimizer(weights.optimizer)
+        self.optimizer = default
+        for weights in self._can_be_trained:
             optimizer, state = weights.optimizer or default, self.optimizers.pop(weights, None)
             weights.trainable = not isinstance(optimizer, NoOptimizer)
             if optimizer is None or not weights.trainable:
                 continue
             if state is None or type(state.optimizer) is not type(optimizer):
                 state = OptimizerState(optimizer, weights.values)
-            elif not unchanged and weights.optimizer is None:
+            elif state.given != optimizer.argument_values():
                 state.adopt(optimizer)
             self.optimizers[weights] = state
         self._steps.clear()
@@ -71,7 +74,7 @@ class Session:
         """The step of this kind. Recording a new one sends nothing."""
         if kind not in self._steps:
             if kind.purpose == "train" and not self.can_train:
-                raise ValueError("the model has no optimizer; pass one to setup, such as Adam()")
+                raise ValueError("the model has no optimizer; pass one, such as Adam()")
             self._steps[kind] = new_step(self._machinery, kind)
             if len(self._steps) > _MOST_RECORDINGS:
                 self._steps.popitem(last=False)

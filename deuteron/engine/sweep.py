@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,7 +15,7 @@ from distmat import DistMatrix, entrywise_map, read_proxy
 from distmat.distribution import Pair
 from distmat.maps import add_up
 from dnnlib.placeholder import Array
-from dnnlib.recording.tape import labelled
+from dnnlib.recording.tape import active_recording, labelled
 from layers import Input, Layer, Weights
 from layers.layer import StepContext
 from layers.naming import blaming
@@ -44,7 +45,9 @@ class Sweep:
                 layer.enter(self.context, wanted)
                 sources = enumerate(self.network.sources[layer])
                 self._inputs[layer] = [self._deliver(source, layer, k) for k, source in sources]
-                layer.fp_compute(self._inputs[layer], self.outputs[layer])
+                due = [] if layer in self.fed else self.outputs[layer]
+                with _writing(due, "fp_compute leaves an output unwritten"):
+                    layer.fp_compute(self._inputs[layer], self.outputs[layer])
 
     def _deliver(self, source: Source, child: Layer, index: int) -> DistMatrix:
         """A parent's output as the child wants it. Children that agree share one message."""
@@ -125,7 +128,9 @@ class Sweep:
         with _running(layer):
             output_grads = list(map(_total, arrived, outputs))
             input_grads = [x.like() for x in self._inputs[layer]]
-            layer.bp_compute(self._inputs[layer], output_grads, input_grads)
+            due = list(itertools.compress(input_grads, layer.wants_gradient))
+            with _writing(due, "bp_compute leaves the gradient of an input unwritten"):
+                layer.bp_compute(self._inputs[layer], output_grads, input_grads)
         for source, gradient in zip(self.network.sources[layer], input_grads, strict=True):
             signals[source].append(gradient)
 
@@ -150,3 +155,15 @@ def _total(signals: Sequence[DistMatrix], output: DistMatrix) -> DistMatrix:
 def _running(layer: Layer) -> Iterator[None]:
     with blaming(layer.label), labelled(layer.name):
         yield
+
+
+@contextlib.contextmanager
+def _writing(matrices: Sequence[DistMatrix], complaint: str) -> Iterator[None]:
+    """Refuse a recorded block that never writes one of these. It would hold leftover memory."""
+    recording = active_recording()
+    first = len(recording.calls) if recording else 0
+    yield
+    if recording:
+        written = {array.buffer for call in recording.calls[first:] for array in call.written()}
+        if any(m.local.size and m.local.buffer not in written for m in matrices):
+            raise ValueError(f"{complaint}; write into the matrices it is given, as with out=")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from distmat import copy, entrywise_map, partial_sums
 from dnnlib import fn
 from layers.activations.softmax import LogSoftmax, Softmax
-from layers.layer import Layer, Matrices
+from layers.layer import Dims, Layer, Matrices
 from layers.loss.loss import Loss
 
 
@@ -23,9 +24,20 @@ class CrossEntropy(Loss):
     def rewrite(self) -> list[Layer]:
         if not self.parents or type(softmax := self.parents[0]) is not Softmax:
             return []
+        self._softmax_name = softmax.name
         self.parents[0] = softmax.stand_in(LogSoftmax, f"log_for_{self.name}")
         self.takes_logarithms = True
         return self.parents[:1]
+
+    def setup_dims(self) -> Dims:
+        scores, labels = self.input_dims
+        if math.prod(scores) != math.prod(labels):
+            name = self._softmax_name if self.takes_logarithms else self.parents[0].name
+            raise ValueError(
+                f'its inputs must have the same dims, but it gets {list(scores)} from "{name}", '
+                f'{list(labels)} from "{self.parents[1].name}"; labels must be one-hot'
+            )
+        return (1,)
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         def term(x: Any, t: Any) -> Any:

@@ -104,3 +104,16 @@ def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path, name):
     mine = jobs.write_script(tmp_path, "", f"{name}.py")
     done = jobs.call([sys.executable, jobs.write_script(tmp_path, "import deuteron")])
     assert f"{mine} hides Deuteron's own package `{name}`" in done.stderr
+
+
+def test_a_script_beside_a_file_named_like_our_package_is_told_so(tmp_path):
+    (tmp_path / "layers.py").touch()
+    done = jobs.deuteron("run", jobs.write_script(tmp_path, "import deuteron"))
+    assert done.returncode != 0
+    assert "layers.py hides" in done.stderr
+
+
+def test_divergence_is_an_error():
+    done = jobs.deuteron("train", "--epochs", 1, "--learning-rate", 1e30, "--backend", "numpy")
+    assert done.returncode != 0
+    assert "lower --learning-rate" in done.stderr

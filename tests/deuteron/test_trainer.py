@@ -105,3 +105,95 @@ def test_shuffles_favour_no_place():
     for epoch in range(1000):
         counts[np.arange(5), Shuffle(5, (42, epoch)).samples(0, 5)] += 1
     assert abs(counts - 200).max() < 50  # 4 standard deviations
+
+
+def regression(**options):
+    y = lbann.FullyConnected(lbann.Input(data_field="x"), num_neurons=1, name="f", **options)
+    return lbann.Model(2, objective_function=lbann.MeanSquaredError(y, lbann.Input(data_field="y")))
+
+
+LINE = {"train": {"x": np.arange(12.0)[:, None] / 12, "y": np.arange(12.0) / 4}}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("own", [False, True])
+def test_a_second_run_takes_up_an_edited_optimizer_and_objective(dtype, own):
+    optimizer = lbann.SGD(learn_rate=0.1, momentum=0.9)
+    model = regression(weights=lbann.Weights(optimizer=optimizer if own else None, name="w"))
+    before = run(model, LINE, optimizer).get_weights()["w"]
+    optimizer.learn_rate = optimizer.momentum = 0
+    loss = run(model, LINE, optimizer, dtype=dtype).history["train"]["objective"][-1]
+    model.objective_function.terms[0].scale = 100
+    assert run(model, LINE, optimizer).history["train"]["objective"][-1] == pytest.approx(
+        100 * loss
+    )
+    next(layer for layer in model.layers if layer.name == "f").has_bias = True
+    with pytest.raises(ValueError, match="start afresh"):
+        run(model, LINE, optimizer)
+    assert model.get_weights() == {"w": before}
+
+
+class ByLabel:
+    """Indexes as a pandas Series does after shuffling."""
+
+    def __init__(self, values):
+        self.iloc, self.shape, self.dtype = values, values.shape, values.dtype
+
+    def __len__(self):
+        return len(self.iloc)
+
+    def __getitem__(self, labels):
+        return self.iloc[::-1][labels]
+
+    def __array__(self, dtype=None, copy=None):
+        return self.iloc
+
+
+class SlicesOnly:
+    def __init__(self, values):
+        self._rows = values.tolist()
+
+    def __len__(self):
+        return len(self._rows)
+
+    def __getitem__(self, part):
+        return self._rows[part.start : part.stop : part.step]
+
+
+@pytest.mark.parametrize("container", [ByLabel, SlicesOnly, list])
+def test_any_container_pairs_samples_by_position(container):
+    data = {"train": LINE["train"] | {"y": container(LINE["train"]["y"])}}
+    assert run(regression(), data).history == run(regression(), LINE).history
+
+
+@pytest.mark.parametrize("last", [[1, 2], [], [None]])
+def test_a_fault_in_any_row_of_a_list_raises_on_all_ranks(last):
+    def work(grid):
+        model = regression()
+        model.setup(2, {"x": 1, "y": 1}, lbann.SGD(), grid)
+        with pytest.raises((ValueError, TypeError), match="the field 'x'"):
+            model.train_step({"x": [[1], last], "y": [1, 2]})
+
+    on_grid((2, 1), work)
+
+
+def test_mistakes_that_would_otherwise_train_in_silence():
+    with pytest.raises(TypeError, match="takes Weights objects"):
+        lbann.L2WeightRegularization(weights="f_linearity_weights")
+    model = regression()
+    model.objective_function.add_term(lbann.L2WeightRegularization(lbann.Weights(name="unused")))
+    with pytest.raises(ValueError, match='"unused", which no layer'):
+        run(model, LINE)
+    with pytest.warns(UserWarning, match="no objective_function"):
+        run(lbann.Model(1, lbann.Input(data_field="x")), LINE)
+    with pytest.raises(ValueError, match=r"seeds are \[0, 1\]"):
+        on_grid((2, 1), lambda grid: regression().setup(2, {"x": 1, "y": 1}, seed=grid.rank))
+
+
+@pytest.mark.parametrize("method", ["fp_compute", "bp_compute"])
+def test_a_layer_that_forgets_to_write_is_refused(method):
+    forgetful = type("Forgetful", (lbann.Relu,), {method: lambda *_: None})
+    h = lbann.FullyConnected(lbann.Input(data_field="x"), num_neurons=2)
+    model = lbann.Model(1, objective_function=lbann.L2Norm2(forgetful(h, name="mine")))
+    with pytest.raises(ValueError, match=f'"mine": {method} leaves'):
+        run(model, LINE)

@@ -6,7 +6,6 @@ from hypothesis import HealthCheck, settings
 
 import dnnlib
 
-pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile(

@@ -1,6 +1,7 @@
 """Starting PyTorch and JAX with their best settings for the cores at hand."""
 
 import atexit
+import logging
 import os
 
 from benchmarks.harness import rank_and_size
@@ -11,6 +12,7 @@ def torch_mesh():
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
 
+    logging.disable(logging.WARNING)  # of the collectives that Gloo lacks
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     rank, size = rank_and_size()
     store = f"file://{os.environ['BENCHMARK_SOCKET']}.store"

@@ -11,6 +11,7 @@ from distmat.comm import collective
 from distmat.comm.communicator import Communicator, Request
 from distmat.layout import Box, Layout, box_shape, intersect, locate
 from distmat.planner import Move, plan
+from dnnlib.maps import copy_pieces
 from dnnlib.placeholder import Array
 
 Steps: TypeAlias = Iterator[Request]
@@ -106,12 +107,15 @@ def _all_to_all(
 ) -> Steps:
     pieces = [source[slices] for slices in schedule.outgoing]
     places = [target[slices] for slices in schedule.incoming]
-    # What stays on this rank goes straight to its place.
+    # What stays on this rank goes straight to its place, in one pass with the pieces around it.
     kept, home = pieces[comm.rank], places[comm.rank]
     pieces[comm.rank], places[comm.rank] = kept[:0], home[:0]
+    early, late = (
+        ([(kept, home)], []) if kept.strides[0] > source.strides[0] else ([], [(kept, home)])
+    )
     inbox = _Inbox(places, source)
-    yield comm.alltoall(_pack(pieces), inbox.buffer, _sizes(pieces), _sizes(places), wait)
-    inbox.unpack((kept, home))
+    yield comm.alltoall(_pack(pieces, *early), inbox.buffer, _sizes(pieces), _sizes(places), wait)
+    inbox.unpack(*late)
 
 
 def _permute(
@@ -153,14 +157,14 @@ def _slots(buffer: Array, pieces: Sequence[Array]) -> list[Array]:
     return [slot.reshape(piece.shape, order="F") for slot, piece in zip(flat, pieces, strict=True)]
 
 
-def _pack(pieces: Sequence[Array]) -> Array:
+def _pack(pieces: Sequence[Array], *also: tuple[Array, Array]) -> Array:
     """The pieces end to end, each column-major. One that is so already is not copied."""
     filled = [piece for piece in pieces if piece.size]
     if len(filled) == 1 and filled[0].flags.f_contiguous:
+        copy_pieces(also)
         return filled[0]
     buffer = dnnlib.empty([sum(_sizes(filled))], pieces[0].dtype)
-    for piece, slot in zip(filled, _slots(buffer, filled), strict=True):
-        dnnlib.copy(piece, slot)
+    copy_pieces([*zip(filled, _slots(buffer, filled), strict=True), *also])
     return buffer
 
 
@@ -176,5 +180,4 @@ class _Inbox:
             self._copies = list(zip(_slots(self.buffer, filled), filled, strict=True))
 
     def unpack(self, *also: tuple[Array, Array]) -> None:
-        for piece, place in (*self._copies, *also):
-            dnnlib.copy(piece, place)
+        copy_pieces([*self._copies, *also])

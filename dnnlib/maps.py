@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -18,6 +18,10 @@ from dnnlib.primitive import kernel
 Reduction: TypeAlias = Literal["sum", "max", "min"]
 REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
+MOST_LANES = 4
+"""How many arrays that take turns in memory one loop can still walk with vector instructions."""
+
+_WORTH_INTERLEAVING = 2048  # entries
 _IDENTITY = Formula(1, (), (0,))
 
 
@@ -71,6 +75,28 @@ def copy(source: Array, target: Array, backend: str | Backend | None = None) -> 
     """target = source, whatever their strides and dtypes."""
     _check((source,), (target,))
     map_kernel(_IDENTITY, (source,), (target,), backend=backend)
+
+
+def copy_pieces(pairs: Iterable[tuple[Array, Array]]) -> None:
+    """`copy` each source to its target. No target may overlap another array.
+
+    The pieces of a cyclic split take turns down each column. Copied one by one, each would pass
+    over the whole matrix and use a fraction of every cache line, so those go in one loop.
+    """
+    groups: dict[Any, list[tuple[Array, Array]]] = {}
+    for index, (source, target) in enumerate(pair for pair in pairs if pair[1].size):
+        step = max(x.strides[0] // x.dtype.itemsize for x in (source, target))
+        interleaves = 1 < step <= MOST_LANES and target.size >= _WORTH_INTERLEAVING
+        groups.setdefault(target.shape[1:] if interleaves else index, []).append((source, target))
+    for group in groups.values():
+        for start in range(0, len(group), MOST_LANES):
+            lanes = group[start : start + MOST_LANES]
+            rows = min(target.shape[0] for _, target in lanes)
+            sources, targets = (tuple(x[:rows] for x in side) for side in zip(*lanes, strict=True))
+            map_kernel(Formula(len(lanes), (), tuple(range(len(lanes)))), sources, targets)
+            for source, target in lanes:
+                if target.shape[0] > rows:
+                    copy(source[rows:], target[rows:])
 
 
 def fill(target: Array, value: complex, backend: str | Backend | None = None) -> None:

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dnnlib import pool
 from dnnlib.placeholder import Array, Buffer, Placeholder, address
 from dnnlib.recording.tape import active_recording
 
@@ -29,7 +30,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike, order: Literal["C", "F"] = "F"
 
 
 def aligned_bytes(nbytes: int) -> Array:
-    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    raw = pool.allocate(nbytes + ALIGNMENT)
     start = -address(raw) % ALIGNMENT
     return raw[start : start + nbytes]
 

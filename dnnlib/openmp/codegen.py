@@ -59,6 +59,7 @@ _FLOAT32_TEMPLATES = {
     "unit_interval": "real(int32(np.uint64({}) >> np.uint64(40))) * real(2.0**-24)",
 }
 _COMBINE = {"sum": "scalar.accumulate", "max": "scalar.maximum", "min": "scalar.minimum"}
+_TILE = (256, 16)  # few enough rows of a transposed stream that their lines stay in cache
 _TYPES = ("boolean", "int64", "real")
 
 
@@ -69,6 +70,7 @@ class Stream:
     dtype: str
     inner_step: int | None  # entries per turn of the innermost loop; None if read from the words
     is_scalar: bool
+    lane_of: tuple[int, int] | None = None  # the stream it takes turns with, and its offset there
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class LoopNest:
     operands: tuple[tuple[Kind, int | None], ...]  # kind and stream; a constant has no stream
     outputs: tuple[int, ...]
     reduction: str | None
+    tiled: bool = False  # whether the innermost loop is cut into tiles, for a transposed stream
 
 
 def source(nest: LoopNest) -> str:
@@ -99,13 +102,22 @@ def source(nest: LoopNest) -> str:
         lines.extend("    " * (level + 1) + line for line in block)
 
     emit(0, _unpacking(nest) + loads["once"])
-    for loop in range(nest.depth):
-        bounds = "start, stop" if loop == nest.shared_loop else f"n{loop}"
-        if loop == inner:
-            emit(loop, _row_pointers(nest) + loads["per row"] + before)
-        emit(loop, [f"for i{loop} in range({bounds}):"])
-    emit(inner + 1, loads["per entry"] + work)
-    emit(inner, after)
+    bounds = [
+        ("start", "stop") if k == nest.shared_loop else ("0", f"n{k}") for k in range(inner + 1)
+    ]
+    headers = []
+    if nest.tiled:
+        for loop, size in enumerate(_TILE, inner - 1):
+            first, last = bounds[loop]
+            headers.append(f"for t{loop} in range({first}, {last}, {size}):")
+            bounds[loop] = f"t{loop}", f"min(t{loop} + {size}, {last})"
+    loops = [f"for i{k} in range({first}, {last}):" for k, (first, last) in enumerate(bounds)]
+    *outer, innermost = loops[: inner - 1] + headers + loops[inner - 1 :] if headers else loops
+    for level, header in enumerate(outer):
+        emit(level, [header])
+    emit(len(outer), [*_row_pointers(nest), *loads["per row"], *before, innermost])
+    emit(len(outer) + 1, loads["per entry"] + work)
+    emit(len(outer), after)
     return "\n".join(lines) + "\n"
 
 
@@ -138,6 +150,8 @@ def _entry(nest: LoopNest, k: int) -> str:
     stream, inner = nest.streams[k], nest.depth - 1
     if stream.is_scalar:
         return f"pointer(a{k}, {stream.dtype})[0]"
+    if stream.lane_of is not None:  # through one pointer, LLVM sees that the lanes fill a vector
+        return f"p{stream.lane_of[0]}[{stream.inner_step} * i{inner} + {stream.lane_of[1]}]"
     if stream.inner_step is None:
         return f"pointer(r{k} + i{inner} * s{k}_{inner}, {stream.dtype})[0]"
     return f"p{k}[{stream.inner_step} * i{inner}]" if stream.inner_step else f"p{k}[0]"

@@ -15,6 +15,8 @@ import numpy as np
 
 from dnnlib.backend import Task
 from dnnlib.expression import Formula, kind_of, working_precision
+from dnnlib.maps import MOST_LANES
+from dnnlib.memory import ALIGNMENT
 from dnnlib.openmp import codegen, team
 from dnnlib.openmp.compiler import compile_body
 from dnnlib.operations import FLOAT, Kind
@@ -22,7 +24,7 @@ from dnnlib.placeholder import Array, address
 
 _NUMBERS = "float32 float64 int8 int16 int32 int64 uint8 uint16 uint32"
 _DTYPES = {np.dtype(name): name for name in _NUMBERS.split()} | {np.dtype(bool): "truth"}
-_COMPILED_STEPS = (0, 1, 2)  # broadcast, contiguous, and a cyclic split in two
+_COMPILED_STEPS = range(MOST_LANES + 1)  # broadcast, contiguous, and cyclic splits over few ranks
 _SIMPLE_FORMULA = 8  # steps that cost about as much as moving an entry
 
 
@@ -77,11 +79,26 @@ def _prepare(
             constants.append(team.float_word(x) if kind == FLOAT else int(x))
         slots.append((kind, stream))
     geometries = tuple(geometry for _, geometry in streams)
-    plan = _plan(formula, shape, geometries, tuple(slots), len(outputs), reduction)
+    lanes = _lanes(list(streams))
+    plan = _plan(formula, shape, geometries, lanes, tuple(slots), len(outputs), reduction)
     words = list(plan.extents)
     for (start, _), strides in zip(streams, plan.strides, strict=True):
         words += [start, *strides]
     return team.task(plan.body, words + constants, plan.work, (operands, outputs))
+
+
+def _lanes(streams: Sequence[tuple[int, _Geometry]]) -> tuple[tuple[int, int], ...]:
+    """For each stream, the lowest like it that starts within a few entries, and how many."""
+    lanes = []
+    for start, geometry in streams:
+        size = geometry.dtype.itemsize
+        near = (
+            ((start - other) // size, index)
+            for index, (other, theirs) in enumerate(streams)
+            if 0 <= start - other < MOST_LANES * size and theirs == geometry
+        )
+        lanes.append(max(near)[::-1])
+    return tuple(lanes)
 
 
 @lru_cache(maxsize=4096)
@@ -89,6 +106,7 @@ def _plan(
     formula: Formula,
     shape: tuple[int, ...],
     geometries: tuple[_Geometry, ...],
+    lanes: tuple[tuple[int, int], ...],
     slots: tuple[tuple[Kind, int | None], ...],
     num_outputs: int,
     reduction: str | None,
@@ -99,7 +117,8 @@ def _plan(
         step = steps[-1] // geometry.dtype.itemsize
         is_scalar = not geometry.shape and index >= num_outputs
         known = step if step in _COMPILED_STEPS else None
-        streams.append(codegen.Stream(_DTYPES[geometry.dtype], known, is_scalar))
+        lane_of = lanes[index] if 0 < lanes[index][1] < (known or 0) else None
+        streams.append(codegen.Stream(_DTYPES[geometry.dtype], known, is_scalar, lane_of))
     # Threads must not meet in one output entry, so they cannot divide a reduced axis.
     divisible = [loop for loop, stride in enumerate(strides[0]) if stride]
     long_enough = [loop for loop in divisible if extents[loop] >= 16]
@@ -114,10 +133,15 @@ def _plan(
         operands=slots[num_outputs:],
         outputs=tuple(range(num_outputs)),
         reduction=reduction,
+        tiled=not reduction and any(_is_transposed(steps) for steps in strides),
     )
     work = math.prod(shape) * (1 + len(formula.steps) // _SIMPLE_FORMULA)
     body = compile_body(codegen.source(nest))
     return _Plan(body, extents, strides, 0 if shared_loop is None else work)
+
+
+def _is_transposed(steps: list[int]) -> bool:
+    return len(steps) > 1 and 0 < abs(steps[-2]) < ALIGNMENT <= abs(steps[-1])
 
 
 def _broadcast_strides(geometry: _Geometry, shape: tuple[int, ...]) -> list[int]:

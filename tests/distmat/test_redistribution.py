@@ -287,3 +287,16 @@ def test_the_oracle_gives_elementals_worked_examples():
     owners, shards = holders((MD, STAR), root=1, shape=(2, 4))
     assert owners[:, 0].tolist() == [2, 5, 6, 1, 2]
     assert [rank for rank, s in enumerate(shards) if s.shape == (0, 0)] == [0, 3, 4, 7]
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (3, 1), (2, 2), (5, 1)], ids=shape_id)
+def test_pieces_large_enough_to_share_a_loop(shape):
+    def work(grid):
+        rng, array = np.random.default_rng(0), numbered(263, 301, np.float32)
+        a = placed(rng, array, grid, (VC, STAR))
+        for pair in (STAR, VC), (MC, MR), (STAR, STAR):
+            assert_holds(b := a.redistribute(pair), array)
+            assert_holds(b.redistribute((VC, STAR)), array)
+            assert_holds(a.T.redistribute(pair), array.T)
+
+    on_grid(shape, work)

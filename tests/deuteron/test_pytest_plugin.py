@@ -1,0 +1,157 @@
+"""The plugin as another project meets it: each test here runs a pytest of its own."""
+
+import sys
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+
+from deuteron.launch import job_command
+from tests.support import jobs
+
+PYTEST = ["-m", "pytest", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "-rA"]
+
+
+def run_suite(folder, source, *options, ranks=None):
+    """The finished process, and each test's outcome and report."""
+    jobs.write_script(folder, source, "test_user.py")
+    if ranks:
+        return jobs.call(job_command(ranks, [*PYTEST, *options]), cwd=folder), {}
+    done = jobs.call([sys.executable, *PYTEST, "--junitxml=report.xml", *options], cwd=folder)
+    outcomes = {}
+    for case in ElementTree.parse(folder / "report.xml").iter("testcase"):
+        assert case.get("name") not in outcomes
+        found = [(entry.tag, f"{entry.get('message')}\n{entry.text}") for entry in case]
+        (outcomes[case.get("name")],) = found or [("passed", "")]
+    assert not jobs.processes_mentioning(folder)
+    return done, outcomes
+
+
+def test_marks_fixtures_and_one_launch_for_each_count(tmp_path):
+    source = """
+        import os, pathlib, pytest, distmat
+
+        def note(*words):
+            if distmat.world().rank == 0:
+                with pathlib.Path("log").open("a") as log:
+                    print(os.getpid(), *words, file=log)
+
+        @pytest.mark.ranks(2, 4)
+        def test_grid(grid, shared_tmp_path):
+            from mpi4py import MPI
+            assert MPI.COMM_WORLD.size == grid.size
+            (shared_tmp_path / str(grid.rank)).touch()
+            grid.comm.barrier()
+            assert len(list(shared_tmp_path.iterdir())) == grid.size
+            note("grid", grid)
+
+        def test_plain():
+            assert distmat.world().size == 1
+
+        @pytest.mark.ranks(2, 4)
+        def test_shapes(any_grid):
+            note("any", any_grid)
+    """
+    done, outcomes = run_suite(tmp_path, source)
+    assert done.returncode == 0, done.stdout
+    assert len(outcomes) == 8
+    log = [line.split(" ", 1) for line in (tmp_path / "log").read_text().splitlines()]
+    pids, seen = zip(*log, strict=True)
+    assert len(set(pids)) == 2
+    shapes = ["1x2", "2x1", "1x4", "2x2", "4x1"]
+    assert list(seen) == ["grid 2x1", "grid 2x2", *(f"any {shape}" for shape in shapes)]
+
+
+TROUBLES = {
+    "fails": ("assert 1 == 2", "failure", "assert 1 == 2"),
+    "skips": ("pytest.skip('not here')", "skipped", "not here"),
+    "segfaults": ("os.kill(os.getpid(), signal.SIGSEGV)", "failure", "killed by signal 11"),
+    "exits": ("os._exit(3)", "failure", "status 3"),
+    "hangs": ("time.sleep(600)", "failure", "time-out of 4 s"),
+}
+
+
+def test_trouble_on_one_rank_is_one_report_and_the_rest_still_run(tmp_path):
+    source = "import os, signal, time, pytest\n"
+    for name, (statement, _, _) in TROUBLES.items():
+        source += (
+            f"@pytest.mark.ranks(3, timeout=4)\ndef test_{name}(grid):\n"
+            f"    if grid.rank == 1: {statement}\n    grid.comm.barrier()\n"
+        )
+    source += "@pytest.mark.ranks(3)\ndef test_last(grid): grid.comm.barrier()\n"
+    done, outcomes = run_suite(tmp_path, source)
+    assert done.returncode == 1
+    assert outcomes.pop("test_last[3ranks]")[0] == "passed"
+    for name, (_, expected, cause) in TROUBLES.items():
+        outcome, report = outcomes.pop(f"test_{name}[3ranks]")
+        assert outcome == expected
+        assert "rank 1 of 3" in report
+        assert cause in report
+    assert not outcomes
+
+
+def test_xfail_fixture_errors_and_selection(tmp_path):
+    source = """
+        import pytest
+
+        pytestmark = pytest.mark.ranks(2)
+
+        @pytest.fixture
+        def broken(grid):
+            assert grid.rank == 0, "no fixture here"
+
+        def test_setup(broken): pass
+
+        @pytest.mark.xfail(strict=True)
+        def test_known(grid): assert False
+
+        def test_left_out(): assert False
+    """
+    _, outcomes = run_suite(tmp_path, source, "-k", "not left_out")
+    assert {name: outcome for name, (outcome, _) in outcomes.items()} == {
+        "test_setup[2ranks]": "error",
+        "test_known[2ranks]": "skipped",
+    }
+    assert "rank 1 of 2" in outcomes["test_setup[2ranks]"][1]
+
+
+def test_under_mpiexec_with_pytest_mpis_marks(tmp_path):
+    source = """
+        import pytest
+
+        @pytest.mark.mpi(min_size=4)
+        def test_theirs(grid, mpi_tmp_path):
+            assert (grid.height, grid.width) == (2, 2)
+
+        @pytest.mark.ranks(2, 4)
+        def test_ours(grid):
+            assert grid.rank != 3, "only here"
+    """
+    done, _ = run_suite(tmp_path, source, "--with-mpi", ranks=4)
+    assert done.returncode == 1
+    assert done.stdout.count("1 failed, 1 passed, 1 skipped") == 4
+    assert "Failed on rank 3 of 4" in done.stdout
+
+
+@pytest.mark.parametrize("mark", ["ranks()", "ranks(0)", "ranks('2')", "ranks(2, timout=5)"])
+def test_a_wrong_mark_is_explained(tmp_path, mark):
+    done, _ = run_suite(tmp_path, f"import pytest\n@pytest.mark.{mark}\ndef test_it(): pass")
+    assert done.returncode != 0
+    assert "as in @pytest.mark.ranks(2, 4, timeout=60)" in done.stdout
+
+
+def test_other_projects_pay_nothing_and_keep_their_names(tmp_path):
+    (tmp_path / "layers.py").write_text("mine = True")
+    source = """
+        import sys, pytest
+        from layers import mine
+
+        @pytest.fixture
+        def grid():
+            return "theirs"
+
+        def test_it(grid):
+            assert grid == "theirs"
+            assert not {"numpy", "numba", "mpi4py", "distmat", "operators"} & set(sys.modules)
+    """
+    done, outcomes = run_suite(tmp_path, source, "-W", "error", "--strict-markers")
+    assert outcomes == {"test_it": ("passed", "")}, done.stdout

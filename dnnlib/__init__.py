@@ -4,12 +4,13 @@ Nothing here knows about ranks. Reading order:
 
 1. `primitive`, `backend`: a primitive, and the registry that picks its implementation.
 2. `fn`, `expression`, `maps`: entry-wise functions, traced once.
-3. `product`: the local matrix product.
+3. `product`, `softmax`, `layer_norm`: the other kernels. `described` calls them with a
+   `descriptor` and a `sync`, as LBANN does.
 4. `placeholder`, `recording`: recording a step, optimizing it and replaying it.
 5. `openmp`, `onednn`: the tuned CPU backends.
 """
 
-from dnnlib import fn
+from dnnlib import fn, kernels
 from dnnlib.backend import (
     Backend,
     BackendUnavailable,
@@ -18,15 +19,20 @@ from dnnlib.backend import (
     get_backend,
     using,
 )
+from dnnlib.described import softmax_backward, softmax_forward
 from dnnlib.maps import copy, entrywise, fill, reduce
 from dnnlib.memory import empty
 from dnnlib.primitive import kernel
 from dnnlib.product import gemm
+from dnnlib.profiling import profile, region
+from dnnlib.sync import MultiSync, SyncInfo, get_sync_info
 from dnnlib.threads import num_threads, set_num_threads
 
 __all__ = [
     "Backend",
     "BackendUnavailable",
+    "MultiSync",
+    "SyncInfo",
     "available_backends",
     "backend_report",
     "copy",
@@ -36,9 +42,15 @@ __all__ = [
     "fn",
     "gemm",
     "get_backend",
+    "get_sync_info",
     "kernel",
+    "kernels",
     "num_threads",
+    "profile",
     "reduce",
+    "region",
     "set_num_threads",
+    "softmax_backward",
+    "softmax_forward",
     "using",
 ]

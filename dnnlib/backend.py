@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from numpy.typing import DTypeLike
+
+from dnnlib.descriptor import TensorDescriptor
 
 if TYPE_CHECKING:
     from dnnlib.primitive import Kernel
@@ -20,8 +24,12 @@ Task: TypeAlias = Callable[[], object]
 Preparer: TypeAlias = Callable[..., Task | None]
 """Takes a kernel's arguments and returns its task, or None to leave them to the next backend."""
 
+ENTRY_POINTS = "deuteron.backends"
+"""Another package registers a function here that returns its Backend."""
+
 # Best first. Each module has a `load()` that returns its Backend or raises BackendUnavailable.
-_MODULES = {"onednn": "dnnlib.onednn", "openmp": "dnnlib.openmp", "numpy": "dnnlib.reference"}
+_TUNED = {"onednn": "dnnlib.onednn", "openmp": "dnnlib.openmp"}
+_MODULES = {**_TUNED, "numpy": "dnnlib.reference"}
 
 _current: ContextVar[Backend | None] = ContextVar("backend", default=None)
 
@@ -39,9 +47,15 @@ class Backend:
     description: str = field(repr=False)
     preparers: Mapping[Kernel, Preparer] = field(repr=False)
 
+    def TensorDescriptor(
+        self, dtype: DTypeLike, dims: Sequence[int], strides: Sequence[int] | None = None
+    ) -> TensorDescriptor:
+        """Describe a tensor. The functions that are given this run on this backend."""
+        return TensorDescriptor(self, dtype, dims, strides)
+
     @cached_property
     def fallback(self) -> Backend | None:
-        """The next available backend on the same device."""
+        """The next built-in backend that is available on the same device."""
         names = list(_MODULES)
         later = map(_load, names[names.index(self.name) + 1 :] if self.name in names else names)
         return next((b for b in later if isinstance(b, Backend) and b.device == self.device), None)
@@ -57,22 +71,50 @@ class Backend:
 
 
 @cache
+def _registered() -> dict[str, Any]:
+    from importlib.metadata import entry_points
+
+    return {e.name: e for e in entry_points(group=ENTRY_POINTS) if e.name not in _MODULES}
+
+
+def _names() -> Iterator[str]:
+    """Installing a package does not change the default, nor cost a search unless one is needed."""
+    yield from _TUNED
+    yield from sorted(_registered())
+    yield "numpy"
+
+
+@cache
 def _load(name: str) -> Backend | BackendUnavailable:
     try:
+        if name not in _MODULES:
+            return _load_registered(name)
         backend: Backend = importlib.import_module(_MODULES[name]).load()
     except BackendUnavailable as reason:
         return reason
     return backend
 
 
+def _load_registered(name: str) -> Backend:
+    """A fault in another package must not take our backends down."""
+    entry = _registered()[name]
+    try:
+        backend = entry.load()()
+    except Exception as error:
+        raise BackendUnavailable(f"{entry.value} raised {type(error).__name__}: {error}") from error
+    if not isinstance(backend, Backend) or backend.name != name:
+        raise BackendUnavailable(f"{entry.value} must return a dnnlib.Backend named {name!r}")
+    return backend
+
+
 def available_backends() -> list[str]:
     """The names of the backends that load on this machine, best first."""
-    return [name for name in _MODULES if isinstance(_load(name), Backend)]
+    return [name for name in _names() if isinstance(_load(name), Backend)]
 
 
 def backend_report() -> dict[str, str]:
     """For every known backend, what it runs on or why it is unavailable."""
-    loaded = {name: _load(name) for name in _MODULES}
+    loaded = {name: _load(name) for name in _names()}
     return {
         name: b.description if isinstance(b, Backend) else f"unavailable: {b}"
         for name, b in loaded.items()
@@ -85,9 +127,9 @@ def get_backend(name: str | Backend | None = None) -> Backend:
         return name
     name = name or os.environ.get("DEUTERON_BACKEND")
     if not name:
-        return next(b for b in map(_load, _MODULES) if isinstance(b, Backend))
-    if name not in _MODULES:
-        raise ValueError(f"unknown backend {name!r}; choose from {', '.join(_MODULES)}")
+        return next(b for b in map(_load, _names()) if isinstance(b, Backend))
+    if name not in _MODULES and name not in _registered():
+        raise ValueError(f"unknown backend {name!r}; choose from {', '.join(_names())}")
     backend = _load(name)
     if not isinstance(backend, Backend):
         raise BackendUnavailable(f"the {name} backend is unavailable: {backend}")

@@ -74,7 +74,9 @@ class Expr:
             raise TypeError(f"numpy.{ufunc.__name__} cannot be traced; build it from `fn`")
         return Expr(ufunc.__name__, *args)
 
-    def __array_function__(self, function: Any, *args: Any) -> NoReturn:
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Expr:
+        if function is np.where and len(args) == 3:
+            return Expr("where", *args)
         raise TypeError(f"numpy.{function.__name__} cannot be traced; use its namesake in `fn`")
 
     def __bool__(self) -> NoReturn:
@@ -128,7 +130,15 @@ class Formula:
 def trace(function: Function, operands: Sequence[Any]) -> tuple[Formula, tuple[Any, ...]]:
     """Trace `function`. Returns its formula and operands: those it uses, and its constants."""
     leaves = [Expr("operand") for _ in operands]
-    results = function(*leaves)
+    try:
+        results = function(*leaves)
+    except (TypeError, AttributeError) as error:
+        if "traced" in str(error):
+            raise
+        raise TypeError(
+            f"the entry-wise function cannot be traced on {len(leaves)} operand(s): {error}. It "
+            "must take one entry of each, and compute with operators and the functions of `fn`"
+        ) from error
     if not isinstance(results, tuple | list):
         results = [results]
     return linearize(results, {id(leaf): x for leaf, x in zip(leaves, operands, strict=True)})

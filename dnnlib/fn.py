@@ -32,7 +32,8 @@ sin, cos, tan = _unary("sin"), _unary("cos"), _unary("tan")
 arcsin, arccos, arctan = _unary("arcsin"), _unary("arccos"), _unary("arctan")
 sinh, cosh, tanh = _unary("sinh"), _unary("cosh"), _unary("tanh")
 arcsinh, arccosh, arctanh = _unary("arcsinh"), _unary("arccosh"), _unary("arctanh")
-erf, to_float = _unary("erf"), _unary("to_float")
+erf, erfinv = _unary("erf"), _unary("erfinv")
+square, sign, rint, to_float = _unary("square"), _unary("sign"), _unary("rint"), _unary("to_float")
 isnan, isinf, isfinite = _unary("isnan"), _unary("isinf"), _unary("isfinite")
 maximum, minimum = _binary("maximum"), _binary("minimum")
 power, fmod, copysign = _binary("power"), _binary("fmod"), _binary("copysign")
@@ -41,6 +42,21 @@ power, fmod, copysign = _binary("power"), _binary("fmod"), _binary("copysign")
 def where(condition: Value, if_true: Value, if_false: Value) -> Expr:
     """Choose per entry. Both sides are computed, and a NaN on the side not chosen is harmless."""
     return Expr("where", condition, if_true, if_false)
+
+
+def clip(x: Value, low: Value, high: Value) -> Expr:
+    return minimum(maximum(x, low), high)
+
+
+def sigmoid(x: Expr) -> Expr:
+    """1 / (1 + e⁻ˣ), to full relative precision on both sides."""
+    small = exp(-abs(x))
+    return where(x < 0, small, 1.0) / (1 + small)
+
+
+def epsilon(x: Value) -> Expr:
+    """The machine epsilon of the precision that x is computed in."""
+    return Expr("epsilon", x)
 
 
 def uniform(*counters: Value) -> Expr:

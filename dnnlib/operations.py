@@ -49,8 +49,23 @@ def unit_interval(bits: Array, precision: np.dtype[Any]) -> Array:
     return (bits.astype(np.uint64) >> (64 - digits)).astype(precision) * 2.0**-digits
 
 
-def _erf(x: Array) -> Array:
-    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+def erfinv(x: float) -> float:
+    """Winitzki's estimate, then Halley's method. Near 1, only erfc resolves the error."""
+    a = abs(x)
+    if not a < 1:
+        return math.copysign(math.inf, x) if a == 1 else math.nan
+    w = -math.log((1 - a) * (1 + a))
+    t = 2 / (math.pi * 0.147) - w / 2
+    y = a if a < 0.1 else math.sqrt(math.sqrt(t * t + w / 0.147) - t)
+    for _ in range(4):
+        error = math.erf(y) - a if a < 0.5 else (1 - a) - math.erfc(y)
+        y -= error / (2 / math.sqrt(math.pi) * math.exp(-y * y) + y * error)
+    return math.copysign(y, x)
+
+
+def _entry_by_entry(function: Callable[[float], float]) -> Operation:
+    """For what NumPy lacks."""
+    return Operation(lambda x: np.vectorize(function, otypes=[x.dtype])(x), FLOAT)
 
 
 def _numpy(
@@ -61,14 +76,17 @@ def _numpy(
 
 OPERATIONS: dict[str, Operation] = {
     **_numpy("add subtract multiply negative absolute maximum minimum", INT),
-    **_numpy("floor_divide remainder square conjugate", INT),
+    **_numpy("floor_divide remainder square conjugate positive sign", INT),
+    **_numpy("rint cbrt exp2 log2 log10 hypot arctan2 logaddexp", FLOAT),
     **_numpy("divide power fmod sqrt exp expm1 log log1p floor ceil trunc copysign", FLOAT),
     **_numpy("sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh", FLOAT),
     **_numpy("less less_equal greater greater_equal equal not_equal", INT, result=BOOL),
     **_numpy("isnan isinf isfinite", FLOAT, result=BOOL),
     **_numpy("logical_and logical_or logical_xor logical_not", BOOL, BOOL),
     "where": Operation(np.where, BOOL, has_condition=True),
-    "erf": Operation(_erf, FLOAT),
+    "erf": _entry_by_entry(math.erf),
+    "erfinv": _entry_by_entry(erfinv),
+    "epsilon": Operation(lambda x: np.asarray(np.finfo(x.dtype).eps), FLOAT),
     "to_float": Operation(np.asarray, FLOAT),
     "mix": Operation(mix, INT, INT),
     "unit_interval": Operation(unit_interval, INT, INT, result=FLOAT),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any, overload
 
 from dnnlib.backend import Backend, Task, current_backend
+from dnnlib.profiling import region
 from dnnlib.recording.tape import active_recording
 
 
@@ -25,7 +26,7 @@ class Kernel:
         has_effects: bool = False,
     ) -> None:
         self.definition = definition
-        self.name = definition.__name__.lstrip("_")
+        self.name = definition.__name__.lstrip("_").removesuffix("_kernel")
         self.parameters = tuple(inspect.signature(definition).parameters)
         self.writes = frozenset(self.parameters if writes is None else writes)
         self.has_effects = has_effects or writes is None
@@ -42,7 +43,9 @@ class Kernel:
         arguments = dict(zip(self.parameters, args, strict=False), **kwargs)
         recording = active_recording()
         if recording is None:
-            self.prepare(arguments, backend)()
+            task = self.prepare(arguments, backend)
+            with region(self.name):
+                task()
         else:
             recording.note(self, arguments, current_backend(backend))
 

@@ -2,13 +2,14 @@
 
 Reading order: `loops` plans a loop nest, `codegen` writes its source, `scalar` holds what that
 source calls, `compiler` caches the machine code, and `team` runs it on the rank's threads.
+`slices` does the same for the hand-written `softmax` and `layer_norm`.
 """
 
 from __future__ import annotations
 
-from dnnlib.backend import Backend, BackendUnavailable
-from dnnlib.maps import map_kernel, reduce_kernel
-from dnnlib.product import gemm_kernel
+from dnnlib import kernels
+from dnnlib.backend import Backend, BackendUnavailable, Preparer
+from dnnlib.primitive import Kernel
 
 
 def load() -> Backend:
@@ -18,14 +19,18 @@ def load() -> Backend:
         raise BackendUnavailable(f"Numba does not import ({error}); pip install numba") from error
     if numba.config.DISABLE_JIT:
         raise BackendUnavailable("Numba's compiler is switched off; unset NUMBA_DISABLE_JIT")
-    from dnnlib.openmp import gemm, loops, team
+    from dnnlib.openmp import gemm, layer_norm, loops, softmax, team
 
     threads = "on OpenMP threads"
     if team.runtime() is None:
         threads = "serial, because libgomp was not found (install it, e.g. as libgomp1)"
-    preparers = {
-        map_kernel: loops.prepare_map,
-        reduce_kernel: loops.prepare_reduce,
-        gemm_kernel: gemm.prepare,
+    preparers: dict[Kernel, Preparer] = {
+        kernels.entrywise: loops.prepare_map,
+        kernels.reduce: loops.prepare_reduce,
+        kernels.gemm: gemm.prepare,
+        kernels.softmax_forward: softmax.prepare_forward,
+        kernels.softmax_backward: softmax.prepare_backward,
+        kernels.layer_norm_forward: layer_norm.prepare_forward,
+        kernels.layer_norm_backward: layer_norm.prepare_backward,
     }
-    return Backend("openmp", "cpu", f"Numba {numba.__version__}, {threads}", preparers)  # type: ignore[arg-type]
+    return Backend("openmp", "cpu", f"Numba {numba.__version__}, {threads}", preparers)

@@ -49,13 +49,20 @@ _TEMPLATES = {
     "maximum": "scalar.maximum({}, {})",
     "minimum": "scalar.minimum({}, {})",
     "erf": "math.erf({})",
+    "erfinv": "scalar.erfinv({})",
+    "epsilon": "2.0**-52",
+    "positive": "{}",
     "to_float": "{}",
     "mix": "scalar.mix({}, {})",
     "unit_interval": "real(int64(np.uint64({}) >> np.uint64(11))) * 2.0**-53",
 }
+_VECMATH = "exp expm1 log log1p sinh cosh tanh arcsinh arccosh arctanh erf erfinv"
+_VECTRIG = "sin cos tan arcsin arccos arctan"
 _FLOAT32_TEMPLATES = {
-    "exp": "vecmath.exp({})",
-    "log": "vecmath.log({})",
+    **{op: f"vecmath.{op}({{}})" for op in _VECMATH.split()},
+    **{op: f"vectrig.{op}({{}})" for op in _VECTRIG.split()},
+    "power": "vecmath.power({}, {})",
+    "epsilon": "real(2.0**-23)",
     "unit_interval": "real(int32(np.uint64({}) >> np.uint64(40))) * real(2.0**-24)",
 }
 _COMBINE = {"sum": "scalar.accumulate", "max": "scalar.maximum", "min": "scalar.minimum"}

@@ -9,6 +9,7 @@ from numba import float32, float64, int64, njit, types, uint64
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from dnnlib import operations
 from dnnlib.operations import GOLDEN_GAMMA, MIX_1, MIX_2
 
 inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
@@ -33,7 +34,7 @@ def _bitcast(source: Any, target: Any) -> Any:
     return intrinsic(lambda typing, x: (target(source), emit))
 
 
-as_float = _bitcast(int64, float64)
+as_float, float64_bits = _bitcast(int64, float64), _bitcast(float64, int64)
 float32_bits = _bitcast(float32, types.int32)
 float32_from_bits = _bitcast(types.int32, float32)
 
@@ -66,6 +67,32 @@ def fma(typing: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 @intrinsic
+def exact_fma(typing: Any, x: Any, y: Any, z: Any) -> Any:
+    """x·y + z with a single rounding, even where that takes a library call."""
+    return x(x, x, x), lambda context, builder, _, args: _call_llvm(builder, "fma", args)
+
+
+@intrinsic
+def polynomial(typing: Any, x: Any, coefficients: Any) -> Any:
+    """c₀ + c₁·x + c₂·x² + … by Horner's rule, in the type of x."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, args[1])
+        *lower, total = (context.cast(builder, c, coefficients.dtype, x) for c in given)
+        for coefficient in reversed(lower):
+            total = _call_llvm(builder, "fmuladd", [total, args[0], coefficient])
+        return total
+
+    return x(x, coefficients), emit
+
+
+@intrinsic
+def like(typing: Any, model: Any, value: Any) -> Any:
+    """`value` in the type of `model`. A Python literal would widen float32 to float64."""
+    return model(model, model), lambda context, builder, _, args: args[1]
+
+
+@intrinsic
 def select(typing: Any, condition: Any, x: Any, y: Any) -> Any:
     """`x if condition else y` in the type of x, without a branch."""
     return x(types.boolean, x, x), lambda context, builder, _, args: builder.select(*args)
@@ -93,6 +120,11 @@ def _call_for_int(typing: Any, address: Any) -> Any:
 
 
 @inline
+def thread_number(words: Any) -> int:
+    return _call_for_int(words[0]) if words[0] else 0
+
+
+@inline
 def share(words: Any, extent: int, grain: int) -> tuple[int, int]:
     """This thread's part of range(extent), cut at multiples of `grain`."""
     if words[0] == 0:
@@ -109,6 +141,9 @@ def mix(state: int, counter: int) -> Any:
     z = (z ^ (z >> uint64(30))) * uint64(MIX_1)
     z = (z ^ (z >> uint64(27))) * uint64(MIX_2)
     return int64(z ^ (z >> uint64(31)))
+
+
+erfinv = njit(error_model="numpy")(operations.erfinv)
 
 
 @intrinsic

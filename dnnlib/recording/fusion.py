@@ -21,13 +21,15 @@ def fuse_entrywise(calls: Sequence[Call], keep: Iterable[Placeholder]) -> list[C
     table = lifetimes(calls, keep)
     fused: list[Call] = []
     for position, call in enumerate(calls):
-        if fused and _can_fuse(fused[-1], call):
+        # Two branches become one loop once the call that joins them has taken in the second.
+        while fused and _can_fuse(fused[-1], call):
             spent = {a.identity for a in fused[-1].written() if table[a.buffer].last <= position}
             merged = _compose(fused[-1], call, spent)
             steps = merged.arguments["formula"].steps
-            if len(merged.arrays()) <= _MOST_ARRAYS and len(steps) <= _MOST_STEPS:
-                fused[-1] = merged
-                continue
+            if len(merged.arrays()) > _MOST_ARRAYS or len(steps) > _MOST_STEPS:
+                break
+            call = merged
+            fused.pop()
         fused.append(call)
     return fused
 
@@ -75,4 +77,5 @@ def _compose(first: Call, second: Call, spent: set[Any]) -> Call:
     formula, operands = linearize([current[identity] for identity in stores], leaves)
     arguments = {"formula": formula, "operands": operands, "outputs": tuple(stores.values())}
     label = first.label if first.label == second.label else f"{first.label} + {second.label}"
-    return replace(first, arguments=arguments, label=label)
+    regions = first.regions if first.regions == second.regions else (label,)
+    return replace(first, arguments=arguments, label=label, regions=regions)

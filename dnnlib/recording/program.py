@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dnnlib.placeholder import Array, Placeholder
+from dnnlib.profiling import active_profile, open_regions
 from dnnlib.recording import passes
 from dnnlib.recording.fusion import fuse_entrywise
 from dnnlib.recording.placement import Arena, place
@@ -47,8 +48,12 @@ class Program:
         ]
 
     def __call__(self) -> None:
-        for task in self._tasks:
-            task()
+        if (profile := active_profile.get()) is None:
+            for task in self._tasks:
+                task()
+            return
+        for call, task in zip(self.calls, self._tasks, strict=True):
+            profile.time((*(open_regions.get() or ()), *call.regions, call.kernel.name), task)
 
     def array(self, placeholder: Array) -> Array:
         """The real array that a placeholder of the recording stands for."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dnnlib.placeholder import Array, Buffer, Placeholder, address
+from dnnlib.profiling import Path, active_profile, open_regions, region
 
 if TYPE_CHECKING:
     from dnnlib.backend import Backend
@@ -32,6 +33,7 @@ class Call:
     arguments: dict[str, Any]
     backend: Backend
     label: str
+    regions: Path = ()
 
     def arrays(self) -> list[Placeholder]:
         return _placeholders(self.arguments.values())
@@ -68,14 +70,17 @@ class Recording:
         self._adopted: dict[int, Buffer] = {}
 
     def __enter__(self) -> Recording:
-        self._token = _active.set(self)
+        self._tokens = _active.set(self), open_regions.set(()), active_profile.set(None)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _active.reset(self._token)
+        _active.reset(self._tokens[0])
+        open_regions.reset(self._tokens[1])
+        active_profile.reset(self._tokens[2])
 
     def note(self, kernel: Kernel, arguments: dict[str, Any], backend: Backend) -> None:
-        self.calls.append(Call(kernel, arguments, backend, _label.get()).with_arrays(self.adopt))
+        call = Call(kernel, arguments, backend, _label.get(), open_regions.get() or ())
+        self.calls.append(call.with_arrays(self.adopt))
 
     def adopt(self, array: Array) -> Placeholder:
         """The placeholder of a real array. Views of one allocation get one buffer."""
@@ -103,6 +108,7 @@ def labelled(label: str) -> Iterator[None]:
     """Mark the calls and messages of this block, with a layer's name for example."""
     token = _label.set(label)
     try:
-        yield
+        with region(label):
+            yield
     finally:
         _label.reset(token)

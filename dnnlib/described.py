@@ -1,0 +1,118 @@
+"""Kernels called with descriptors, as in LBANN's `dnn_lib/softmax.hpp`.
+
+The descriptors pick the backend. Without `sync`, the work goes into the output's queue, under a
+MultiSync of all the arguments.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Literal, TypeAlias, get_args
+
+from dnnlib import softmax
+from dnnlib.backend import using
+from dnnlib.descriptor import TensorDescriptor
+from dnnlib.memory import check_writable, overlap, same_view, symbolic
+from dnnlib.placeholder import Array, is_array
+from dnnlib.softmax import Algorithm
+from dnnlib.sync import MultiSync, SyncInfo, device_of, get_sync_info
+
+Mode: TypeAlias = Literal["instance", "channel"]
+
+
+def softmax_forward(
+    alpha: float,
+    x_desc: TensorDescriptor,
+    x: Array,
+    beta: float,
+    y_desc: TensorDescriptor,
+    y: Array,
+    mode: Mode = "instance",
+    alg: Algorithm = "accurate",
+    sync: SyncInfo | None = None,
+) -> None:
+    """y = alpha·softmax(x) + beta·y, for local matrices. `y` may be `x`.
+
+    A softmax spans a whole sample ("instance"), or the channels at one position ("channel").
+    `dnnlib.softmax` gives each algorithm's formula.
+    """
+    _check_choices(mode, alg)
+    if is_array(x) and x.size == 0:
+        return
+    with _tensors(sync, y=(y_desc, y), x=(x_desc, x)) as (y, x):
+        softmax.forward(x, y, _axes(mode, x), alg, float(alpha), float(beta))
+
+
+def softmax_backward(
+    alpha: float,
+    y_desc: TensorDescriptor,
+    y: Array,
+    dy_desc: TensorDescriptor,
+    dy: Array,
+    beta: float,
+    dx_desc: TensorDescriptor,
+    dx: Array,
+    mode: Mode = "instance",
+    alg: Algorithm = "accurate",
+    sync: SyncInfo | None = None,
+) -> None:
+    """dx = alpha·(the gradient, given the forward output y and dy) + beta·dx. `dx` may be `dy`."""
+    _check_choices(mode, alg)
+    if is_array(y) and y.size == 0:
+        return
+    with _tensors(sync, dx=(dx_desc, dx), y=(y_desc, y), dy=(dy_desc, dy)) as (dx, y, dy):
+        softmax.backward(y, dy, dx, _axes(mode, y), alg, float(alpha), float(beta))
+
+
+def _check_choices(mode: str, alg: str) -> None:
+    for name, value, kind in (("mode", mode, Mode), ("alg", alg, Algorithm)):
+        if value not in (choices := get_args(kind)):
+            raise ValueError(f"softmax has no {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def _axes(mode: Mode, tensor: Array) -> tuple[int, ...]:
+    return tuple(range(1, tensor.ndim))[: 1 if mode == "channel" else None]
+
+
+@contextlib.contextmanager
+def _tensors(
+    sync: SyncInfo | None, **arguments: tuple[TensorDescriptor, Array]
+) -> Iterator[list[Array]]:
+    """The checked views of the arguments, output first, on their backend and in their queue."""
+    out_name, (first, _) = next(iter(arguments.items()))
+    views: list[Array] = []
+    for name, (descriptor, matrix) in arguments.items():
+        _check_descriptor(name, descriptor, first)
+        _check_device(name, device_of(matrix), first)
+        matrix = symbolic(matrix) if is_array(matrix) else matrix
+        views.append(view := descriptor.view(matrix, name, is_output=not views))
+        if view is not views[0] and overlap(view, views[0]) and not same_view(view, views[0]):
+            raise ValueError(f"{out_name} overlaps {name}; pass the very same view, or a copy")
+    check_writable(views[0], out_name)
+    if sync is not None and not isinstance(sync, SyncInfo):
+        raise TypeError(f"sync must be a SyncInfo or None, not {sync!r}")
+    queues = [sync] if sync else [get_sync_info(matrix) for _, matrix in arguments.values()]
+    _check_device("the SyncInfo", queues[0].device, first)
+    with MultiSync(*queues) as queue, queue.current(), using(first.backend):
+        yield views
+
+
+def _check_descriptor(name: str, descriptor: TensorDescriptor, first: TensorDescriptor) -> None:
+    if not isinstance(descriptor, TensorDescriptor):
+        raise TypeError(
+            f"{name} needs a backend.TensorDescriptor before it, not a {type(descriptor).__name__}"
+        )
+    _check_device(f"the descriptor of {name}", descriptor.backend.device, first)
+    if descriptor.backend is not first.backend:
+        raise ValueError(f"{descriptor} and {first} belong to different backends; use one")
+    if (descriptor.dims, descriptor.dtype) != (first.dims, first.dtype):
+        raise ValueError(f"{descriptor} and {first} differ in dims or dtype; make them agree")
+
+
+def _check_device(what: str, device: str, descriptor: TensorDescriptor) -> None:
+    if device != (backend := descriptor.backend).device:
+        raise ValueError(
+            f"mismatched devices: {what} is on the {device}, but the {backend.name} backend runs "
+            f"on the {backend.device}; move it, or use that device's backend"
+        )

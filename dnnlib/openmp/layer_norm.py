@@ -1,0 +1,114 @@
+"""The layer normalization of one slice, and its gradient. `dnnlib.layer_norm` has the formulas."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import float64
+
+from dnnlib.backend import Task
+from dnnlib.memory import empty
+from dnnlib.openmp import slices
+from dnnlib.openmp.scalar import accumulate, fma, inline, like
+from dnnlib.placeholder import Array
+from dnnlib.threads import num_threads
+
+
+def prepare_forward(
+    epsilon: float, x: Array, scale: Array, bias: Array, y: Array, mean: Array, variance: Array
+) -> Task | None:
+    return slices.task("layer_norm.forward", [x, scale, bias, y, mean, variance], [epsilon])
+
+
+def prepare_backward(
+    epsilon: float,
+    x: Array,
+    dy: Array,
+    scale: Array,
+    mean: Array,
+    variance: Array,
+    dx: Array,
+    dscale: Array,
+    dbias: Array,
+) -> Task | None:
+    """Each thread adds its slices' terms of dscale and dbias into a row of its own."""
+    shape = num_threads(), x.shape[-1]
+    shares = [None if total is None else empty(shape, x.dtype, "C") for total in (dscale, dbias)]
+    arrays = [x, dy, scale, mean, variance, dx]
+    if (work := slices.task("layer_norm.backward", arrays, [epsilon], shares)) is None:
+        return None
+    sums = [(s, t[0, 0]) for s, t in zip(shares, (dscale, dbias), strict=True) if s is not None]
+
+    def run() -> None:
+        for share, _ in sums:
+            share.fill(0)
+        work()
+        with np.errstate(all="ignore"):
+            for share, total in sums:
+                np.add.reduce(share, axis=0, out=total)
+
+    return run
+
+
+@inline
+def _coefficients(model: Any, mean: float, variance: float, epsilon: float) -> tuple[Any, Any, Any]:
+    """x̂ = (x − high)·t + low. One float32 would round a large mean by more than the deviation."""
+    high, t = like(model, mean), 1 / math.sqrt(variance + epsilon)
+    return high, like(model, t), like(model, (high - mean) * t)
+
+
+@inline
+def forward(
+    n: int, x: Any, scale: Any, bias: Any, y: Any, mean: Any, variance: Any, epsilon: float
+) -> None:
+    # Measured from an entry and in float64, the moments do not cancel, so one pass serves.
+    origin, first, second = float64(x[0]), 0.0, 0.0
+    for k in range(n):
+        d = x[k] - origin
+        first, second = accumulate(first, d), accumulate(second, d * d)
+    mean[0], variance[0] = origin + first / n, abs(second / n - (first / n) ** 2)
+    high, t, low = _coefficients(x[0], mean[0], variance[0], epsilon)
+    for k in range(n):
+        result = fma(x[k] - high, t, low)
+        if scale is not None:
+            result *= scale[k]
+        if bias is not None:
+            result += bias[k]
+        y[k] = result
+
+
+@inline
+def _scaled(dy: Any, scale: Any, k: int) -> Any:
+    if scale is None:
+        return dy[k]
+    return dy[k] * scale[k]
+
+
+@inline
+def backward(
+    n: int,
+    x: Any,
+    dy: Any,
+    scale: Any,
+    mean: Any,
+    variance: Any,
+    dx: Any,
+    dscale: Any,
+    dbias: Any,
+    epsilon: float,
+) -> None:
+    high, t, low = _coefficients(x[0], mean[0], variance[0], epsilon)
+    total = along = like(t, 0)
+    for k in range(n):
+        normalized, h = fma(x[k] - high, t, low), _scaled(dy, scale, k)
+        total, along = accumulate(total, h), accumulate(along, h * normalized)
+    total, along = like(t, total / n), like(t, along / n)
+    for k in range(n):
+        normalized, h, signal = fma(x[k] - high, t, low), _scaled(dy, scale, k), dy[k]
+        if dscale is not None:
+            dscale[k] = fma(signal, normalized, dscale[k])
+        if dbias is not None:
+            dbias[k] += signal
+        dx[k] = t * fma(normalized, -along, h - total)

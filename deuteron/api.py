@@ -1,6 +1,7 @@
 """The public names of `deuteron`, which include all those of `layers`."""
 
 import layers
+import operators as ops
 from deuteron.callbacks.callback import Callback
 from deuteron.callbacks.reporting import CallbackPrint, CallbackProgressBar
 from deuteron.model import Model
@@ -25,6 +26,7 @@ __all__ = [
     "ObjectiveFunction",
     "Optimizer",
     "Trainer",
+    "ops",
     "run",
 ]
 __all__ += layers.__all__

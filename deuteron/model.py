@@ -21,6 +21,7 @@ from distmat.comm.verdict import failing_together
 from dnnlib import Backend
 from layers import Layer, Weights, traverse_layer_graph
 from layers.naming import as_list
+from operators import Operator
 from operators.arguments import Argument, checked_count, unknown
 from operators.datatype import as_dtype
 
@@ -209,4 +210,6 @@ def _comparable(value: Any) -> Any:
     """Plain values as they are now, and any other object by its identity."""
     if isinstance(value, list | tuple):
         return list(map(_comparable, value))
+    if isinstance(value, Operator):
+        return type(value), _comparable(list(vars(value).values()))
     return value if isinstance(value, int | float | str) else id(value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -62,8 +61,8 @@ class ElementalMatrix(AbstractDistMatrix):
 
     @property
     def ldim(self) -> int:
-        """The entries from one local column to the next (`LDim`)."""
-        return max(int(self._local.strides[1]) // self._dtype.itemsize, 1)
+        """The entries from one local column to the next (`LDim`), or row if it is row-major."""
+        return max(int(max(self._local.strides)) // self._dtype.itemsize, 1)
 
     @property
     def contiguous(self) -> bool:
@@ -112,6 +111,9 @@ class ElementalMatrix(AbstractDistMatrix):
         """Overwrite the entries from a whole array. Each rank reads only its own."""
         self.require_writable("assign to")
         self.require_summed("assign to")
+        array = as_whole_array(array)
+        if not np.can_cast(array.dtype, self._dtype, "same_kind"):
+            raise TypeError(f"cannot assign an array of {array.dtype} to {self}; convert it first")
         if tuple(array.shape) != self.shape:
             raise ValueError(f"cannot assign an array of shape {array.shape} to {self}")
         if self.local.size:
@@ -231,7 +233,7 @@ class ElementalMatrix(AbstractDistMatrix):
         if not all(isinstance(part, slice) and part.step in (None, 1) for part in (rows, cols)):
             raise ValueError("a view needs two slices with step 1; index the matrix to copy others")
         window = range(self.height)[rows], range(self.width)[cols]
-        view = copy.copy(self)
+        view = self._twin()
         view._shape = len(window[0]), len(window[1])
         view._align = self.row_owner(window[0].start), self.col_owner(window[1].start)
         part = self._local[locate(intersect(self.indices, window), self.indices)]
@@ -244,7 +246,7 @@ class ElementalMatrix(AbstractDistMatrix):
     @property
     def T(self) -> Self:
         """The transpose as a view: [MC,MR] becomes [MR,MC], with row-major local entries."""
-        view = copy.copy(self)
+        view = self._twin()
         view._dist, view._shape = (self._dist[1], self._dist[0]), (self.width, self.height)
         view._align = self.row_align, self.col_align
         view._transposed = not self._transposed
@@ -253,7 +255,7 @@ class ElementalMatrix(AbstractDistMatrix):
 
     def with_local(self, local: Array) -> Self:
         """A view that is distributed like this matrix, over other local entries."""
-        view = copy.copy(self)
+        view = self._twin()
         view._dtype = local.dtype
         view._become_view(local, locked=self._locked and not local.flags.writeable)
         return view
@@ -265,6 +267,11 @@ class ElementalMatrix(AbstractDistMatrix):
     def require_summed(self, action: str) -> None:
         if self.partial is not STAR:
             raise ValueError(f"cannot {action} a partial matrix; copy it first, to take its sum")
+
+    def _twin(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def _become_view(self, local: Array, locked: bool) -> None:
         self._local = read_only(local) if locked else local
@@ -314,6 +321,13 @@ class ElementalMatrix(AbstractDistMatrix):
                 f"cannot {action} a {self.height}×{self.width} view, which does not own its "
                 "memory; use a copy, or call empty() to detach it"
             )
+
+
+def as_whole_array(array: Any) -> Any:
+    """Anything that each rank can slice by itself, such as a memory map, stays as it is."""
+    if isinstance(array, AbstractDistMatrix):
+        raise TypeError("this is a DistMatrix already; use its redistribute, or distmat.copy")
+    return array if isinstance(getattr(array, "dtype", None), np.dtype) else np.asarray(array)
 
 
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:

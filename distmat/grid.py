@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from functools import cache
 from typing import Any, Literal
@@ -55,7 +54,6 @@ class Grid:
         self.height, self.width, self.order = int(height), self.size // int(height), order
         self.mesh, self.diagonal_mesh = _meshes(self.height, self.width, order)
         self.row, self.col = (self.mesh.index(self.rank, (dim,)) for dim in self.mesh.dims)
-        self.draws = itertools.count()  # numbers the random fills that are given no seed
 
     @classmethod
     def tall(cls, comm: Any = None) -> Grid:

@@ -16,7 +16,7 @@ from distmat.elemental import ElementalMatrix
 from distmat.level1 import exact_scalar
 from distmat.maps import entrywise_map
 from distmat.redistribution import Matrix, copy, read_proxy
-from distmat.ufuncs import as_operand
+from distmat.ufuncs import as_operand, where
 from dnnlib.arrays import put_rows, take_rows
 
 Selection: TypeAlias = slice | NDArray[np.intp]
@@ -42,8 +42,13 @@ def get_item(a: Matrix, key: Any) -> Any:
 def set_item(a: ElementalMatrix, key: Any, value: Any) -> None:
     a.require_writable("assign to")
     a.require_summed("assign to")
+    if _is_mask(key, a) and np.ndim(value) == 0:
+        copy(where(key, exact_scalar(value, a), a), a)
+        return
     rows, cols = _selections(a, key)
     part = a.view(*_ranges(rows, cols))
+    if isinstance(value, list | tuple) and np.asarray(value).dtype.kind in "iu":
+        value = np.asarray(value, a.dtype)  # which raises for an integer out of range
     if isinstance(key, tuple) and _is_integer(key[-1]) and len(key) == 2 and np.ndim(value) == 1:
         value = np.asarray(value)[:, None]  # to NumPy, a[:, j] has one axis
     value = as_operand(value, a)
@@ -90,6 +95,13 @@ def _ranges(*selections: Selection) -> Any:
 
 def _is_integer(index: Any) -> bool:
     return isinstance(index, int | np.integer) and not isinstance(index, bool)
+
+
+def _is_mask(key: Any, a: ElementalMatrix) -> bool:
+    return isinstance(key, ElementalMatrix | np.ndarray) and (key.shape, key.dtype.kind) == (
+        a.shape,
+        "b",
+    )
 
 
 def _is_entry(key: Any) -> bool:

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from distmat import indexing, level1, reductions, ufuncs
+from distmat import indexing, level1, redistribution, reductions, ufuncs
 from distmat.elemental import ElementalMatrix
-from distmat.redistribution import copy
+
+
+def _reduction(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """With NumPy's arguments. Along an axis the dims are kept in any case."""
+
+    def method(
+        a: Any, axis: int | None = None, dtype: Any = None, *, keepdims: bool = False
+    ) -> Any:
+        result = reduce(a if dtype is None else ufuncs.converted(a, np.dtype(dtype)), axis=axis)
+        result = result if dtype is None else result.astype(dtype)
+        return ufuncs.as_operand([[result]], a) if keepdims and axis is None else result
+
+    return method
 
 
 class NumpyManners(ElementalMatrix, NDArrayOperatorsMixin):
@@ -34,13 +48,19 @@ class NumpyManners(ElementalMatrix, NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         indexing.set_item(self, key, value)
 
-    def astype(self, dtype: Any) -> Self:
-        converted = self.like(dtype=dtype)
-        copy(self, converted)
+    def astype(self, dtype: Any, copy: bool = True) -> Self:
+        if not copy and self.dtype == dtype:
+            return self
+        redistribution.copy(self, converted := self.like(dtype=dtype))
         return converted
 
     def copy(self) -> Self:
         return self.astype(self.dtype)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.copy()  # on the same grid
 
     def fill(self, value: complex) -> None:
         level1.fill(self, value)
@@ -57,23 +77,11 @@ class NumpyManners(ElementalMatrix, NDArrayOperatorsMixin):
     def imag(self) -> Self:
         return self.with_local(self.local.imag) if self.dtype.kind == "c" else _full_like(self, 0)
 
-    def sum(self, axis: int | None = None) -> Any:
-        return reductions.total(self, axis)
-
-    def mean(self, axis: int | None = None) -> Any:
-        return reductions.mean(self, axis)
-
-    def max(self, axis: int | None = None) -> Any:
-        return reductions.extremum(self, "max", axis)
-
-    def min(self, axis: int | None = None) -> Any:
-        return reductions.extremum(self, "min", axis)
-
-    def any(self, axis: int | None = None) -> Any:
-        return reductions.truth(self, "max", axis)
-
-    def all(self, axis: int | None = None) -> Any:
-        return reductions.truth(self, "min", axis)
+    sum, mean = _reduction(reductions.total), _reduction(reductions.mean)
+    max = _reduction(partial(reductions.extremum, op="max"))
+    min = _reduction(partial(reductions.extremum, op="min"))
+    any = _reduction(partial(reductions.truth, op="max"))
+    all = _reduction(partial(reductions.truth, op="min"))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         out = options.pop("out", ())
@@ -94,8 +102,13 @@ class NumpyManners(ElementalMatrix, NDArrayOperatorsMixin):
             raise TypeError(
                 f"numpy.{function.__name__} does not take a DistMatrix; gather it with to_numpy()"
             )
-        if options.get("keepdims") and options.get("axis") is not None:  # axes are always kept
-            options = {name: value for name, value in options.items() if name != "keepdims"}
+        try:
+            inspect.signature(_FUNCTIONS[function]).bind(*args, **options)
+        except TypeError as error:
+            raise TypeError(
+                f"numpy.{function.__name__} does not take these arguments with a DistMatrix "
+                f"({error}); gather it with to_numpy()"
+            ) from None
         return _FUNCTIONS[function](*args, **options)
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
@@ -118,7 +131,18 @@ def _full_like(a: Any, fill_value: complex, dtype: Any = None) -> Any:
     return result
 
 
-def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
+def _norm(x: Any, ord: Any = None, axis: int | None = None, keepdims: bool = False) -> Any:
+    return _reduction(partial(reductions.norm, ord=ord))(x, axis, keepdims=keepdims)
+
+
+def _vdot(a: Any, b: Any) -> Any:
+    a, b = (ufuncs.as_operand(x, a if isinstance(a, ElementalMatrix) else b) for x in (a, b))
+    dtype = np.result_type(a.dtype, b.dtype)
+    return reductions.dot(ufuncs.converted(a, dtype), ufuncs.converted(b, dtype))
+
+
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    a_min, a_max = a_min if min is None else min, a_max if max is None else max
     a = a.copy() if a_min is None else np.maximum(a, a_min)
     return a if a_max is None else np.minimum(a, a_max)
 
@@ -142,7 +166,7 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.full_like: _full_like,
     np.where: ufuncs.where,
     np.clip: _clip,
-    np.dot: ufuncs.matmul,
-    np.vdot: reductions.dot,
-    np.linalg.norm: reductions.norm,
+    np.dot: lambda a, b: ufuncs.matmul(a, b) if np.ndim(a) and np.ndim(b) else a * b,
+    np.vdot: _vdot,
+    np.linalg.norm: _norm,
 }

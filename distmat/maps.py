@@ -11,8 +11,8 @@ import dnnlib
 from distmat.distribution import CIRC, MD, STAR, VC, Pair
 from distmat.elemental import ElementalMatrix
 from distmat.redistribution import Matrix, read_proxy, require_one_grid
-from dnnlib.expression import Function
-from dnnlib.maps import Reduction, neutral_element
+from dnnlib.expression import Function, trace
+from dnnlib.maps import Reduction, neutral_element, reduction_dtype
 from dnnlib.memory import overlap, same_view
 from dnnlib.placeholder import Array
 
@@ -112,6 +112,7 @@ def _local_reduce(
     if a.partial is not STAR:
         a = read_proxy(a, a.dist)
     arrays = _local_operands(a, (a, *others))
+    dtype = reduction_dtype(function, arrays, op) if dtype is None else dtype
     shape = (a.height if axis == 1 else 1, a.width if axis == 0 else 1)
     if axis is None or CIRC in a.dist or a.dist[axis] is MD:
         # All ranks take part. Those with nothing, or with a further replica, add nothing.
@@ -120,9 +121,12 @@ def _local_reduce(
     else:
         result = a.like(_whole_along(a.dist, [axis]), shape, dtype)
         result.partial, counts = a.dist[axis], a.participating
-    if counts:
+    # Every rank traces the function, so that all of them find a fault in it.
+    if a.participating:
         dnnlib.reduce(function, *arrays, out=result.local, op=op, backend=a.backend)
     else:
+        trace(function, arrays)
+    if not counts:
         dnnlib.fill(result.local, neutral_element(op, result.dtype), a.backend)
     return result
 

@@ -7,13 +7,13 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
 import dnnlib
 from distmat import blocks, dask_arrays, npy
 from distmat.comm.communicator import Communicator
 from distmat.distribution import MC, MR, STAR, Pair, pair_name
+from distmat.elemental import as_whole_array
 from distmat.grid import Grid
 from distmat.level1 import exact_scalar
 from distmat.manners import NumpyManners
@@ -44,7 +44,7 @@ class DistMatrix(NumpyManners):
         backend: str | Backend | None = None,
     ) -> Self:
         """Each rank copies its own entries out of the same 2-D array. Nothing is sent."""
-        array = array if hasattr(array, "dtype") else np.asarray(array)
+        array = as_whole_array(array)
         if len(array.shape) != 2:
             raise ValueError(f"a matrix has 2 axes, not shape {array.shape}; reshape the array")
         options: dict[str, Any] = {"align": align, "root": root, "backend": backend}

@@ -47,13 +47,15 @@ def _steps(source: ElementalMatrix, target: ElementalMatrix, wait: bool) -> Step
     target.require_writable("copy into")
     if source.dtype.kind == "c" and target.dtype.kind != "c":
         raise TypeError(f"copying {source.dtype} into {target.dtype} would drop the imaginary part")
+    if target.viewing:
+        target.require_summed("copy into a view of")
+    entries, source_layout, target.partial = source.local, source.layout, STAR
     follow_source(source, target)
     target.resize(*source.shape)
-    entries = source.local
     if overlap(entries, target.local):
         entries = dnnlib.empty(entries.shape, entries.dtype)
         dnnlib.copy(source.local, entries)
-    layouts = source.layout, target.layout
+    layouts = source_layout, target.layout
     yield from transfer(source.grid.comm, source.shape, layouts, entries, target.local, wait)
 
 

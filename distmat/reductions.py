@@ -75,7 +75,7 @@ def norm(a: ElementalMatrix, ord: float | str | None = None, axis: int | None = 
     """
     require_one_grid("norm", a)
     axis, dtype = _axis(axis), np.finfo(np.result_type(a.dtype, 1.0)).dtype
-    if ord in (None, "fro") or (ord == 2 and axis is not None):
+    if ord in (None, "fro") or (ord == 2 and (axis is not None or 1 in a.shape)):
         norms = _two_norms(a, axis)
     elif ord == "max" or (ord == math.inf and axis is not None):
         norms = _largest(a, axis)

@@ -1,16 +1,20 @@
 """Random fills. An entry depends on the seed and its global index, and so not on the layout.
 
-Without a seed, each fill takes the next one of its Grid object, which counts from the start.
+Without a seed, each fill takes the next of a fixed sequence that its group of ranks shares.
 Nothing is sent.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from distmat.comm.world import rank_state
 from distmat.elemental import ElementalMatrix
 from distmat.level1 import exact_scalar
 from distmat.maps import index_dependent_map
@@ -28,7 +32,12 @@ def uniform(
     _check("radius", radius, a)
     center, kind = exact_scalar(center, a), a.dtype.kind
     if kind in "biu":
-        lowest, highest = (exact_scalar(center + sign * radius, a).real for sign in (-1, 1))
+        lowest, highest = int(center.real) - int(radius), int(center.real) + int(radius)
+        least, most = (0, 1) if kind == "b" else (np.iinfo(a.dtype).min, np.iinfo(a.dtype).max)
+        if lowest < least or highest > min(most, 2**63 - 1):
+            raise ValueError(
+                f"uniform cannot draw {a.dtype} from {lowest} to {highest}; change center or radius"
+            )
 
     def entry(*key: Any) -> Any:
         u = fn.uniform(*key)
@@ -36,7 +45,7 @@ def uniform(
             return center + radius * fn.sqrt(u) * fn.exp(2j * fn.pi * fn.uniform(*key, 1))
         if kind == "f":
             return center + radius * (2 * u - 1)
-        return lowest + fn.floor(u * (highest - lowest + 1))
+        return lowest + fn.to_int(u * (highest - lowest + 1))
 
     _draw(entry, a, seed)
 
@@ -65,8 +74,9 @@ def bernoulli(a: ElementalMatrix, p: float = 0.5, seed: int | None = None) -> No
 
 
 def _draw(entry: Callable[..., Any], a: ElementalMatrix, seed: int | None) -> None:
+    draws = rank_state().setdefault(f"draws of {sorted(a.grid.comm.members)}", itertools.count())
     # Seeds that users give are folded into the non-negative ones.
-    key = -1 - next(a.grid.draws) if seed is None else operator.index(seed) % 2**63
+    key = -1 - next(draws) if seed is None else operator.index(seed) % 2**63
     index_dependent_map(lambda i, j: entry(key, j, i), out=a)
 
 

@@ -16,7 +16,7 @@ import dnnlib
 from distmat.distribution import MC, MR, STAR, VC, Pair, layout_of
 from distmat.elemental import ElementalMatrix
 from distmat.layout import Layout
-from distmat.level1 import exact_scalar
+from distmat.level1 import exact_scalar, scale
 from distmat.maps import entrywise_map
 from distmat.mesh import Mesh
 from distmat.planner import Route
@@ -53,6 +53,9 @@ def gemm(
     a, b = a.T if trans_a else a, b.T if trans_b else b
     _check(a, b, c, algorithm, block_size)
     alpha, beta = exact_scalar(alpha, c), exact_scalar(beta, c)
+    if alpha == 0:  # as in the BLAS, A and B are then not read
+        scale(beta, c)
+        return
     a, b = _apart_from(c, a), _apart_from(c, b)
     if algorithm is None and _is_local(a, b, c):
         dnnlib.gemm(alpha, a.local, b.local, beta, c.local, c.backend)

@@ -35,7 +35,9 @@ def assert_close(
         actual, expected = np.asarray(actual), np.asarray(expected)
         _check_shapes(actual, expected)
         rtol, atol = _tolerances(rtol, atol, actual, expected)
-        np.testing.assert_allclose(actual, expected, rtol, atol, equal_nan)
+        if _differing(actual, expected, rtol, atol, equal_nan).any():
+            np.testing.assert_allclose(actual, expected, rtol, atol, equal_nan)  # for its report
+            raise AssertionError(f"{actual} is not {expected}")
         return
     require_one_grid("assert_close", *matrices)
     model = (
@@ -46,10 +48,7 @@ def assert_close(
         _check_shapes(*sides)
     rtol, atol = _tolerances(rtol, atol, *sides)
     found, wanted = (_shard(side, model) for side in sides)
-    if rtol == atol == 0 and not {"f", "c"} & {found.dtype.kind, wanted.dtype.kind}:
-        wrong = found != wanted  # isclose would round large integers
-    else:
-        wrong = ~np.isclose(found, wanted, rtol, atol, equal_nan)
+    wrong = _differing(found, wanted, rtol, atol, equal_nan)
     complaint = None
     if wrong.any():
         i, j = np.argwhere(wrong)[0]
@@ -61,6 +60,12 @@ def assert_close(
         heading = f"{model} is not close to what was expected (rtol={rtol:g}, atol={atol:g})"
         more = [f"and {len(complaints) - 8} more ranks"] if len(complaints) > 8 else []
         raise AssertionError("\n  ".join([heading, *complaints[:8], *more]))
+
+
+def _differing(found: Any, wanted: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
+    if rtol == atol == 0 and not {"f", "c"} & {found.dtype.kind, wanted.dtype.kind}:
+        return found != wanted  # isclose would round large integers
+    return ~np.isclose(found, wanted, rtol, atol, equal_nan)
 
 
 def _check_shapes(actual: Any, expected: Any) -> None:

@@ -32,9 +32,11 @@ def call_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], out: Sequence[Any] = ()) 
     trial = ufunc(*map(_stand_in, operands), out=tuple(map(_stand_in, out)) or (None,) * ufunc.nout)
     if ufunc is np.power and trial.dtype.kind == "i":
         _refuse_negative_powers(operands[1])
-    # NumPy gives float16 for functions of small integers, which a matrix cannot hold.
     dtypes = [t.dtype for t in (trial if ufunc.nout > 1 else [trial])]
-    outputs = list(out) or [_result(operands, "f4" if t == np.float16 else t) for t in dtypes]
+    if np.float16 in dtypes:  # NumPy's choice for functions of small integers
+        widened = (converted(x, np.dtype("f4")) if _matrices([x]) else x for x in operands)
+        return call_ufunc(ufunc, list(widened), out)
+    outputs = list(out) or [_result(operands, dtype) for dtype in dtypes]
     apply_ufunc(ufunc, *local_arguments(operands, outputs), outputs[0].backend)
     return outputs[0] if ufunc.nout == 1 else tuple(outputs)
 
@@ -51,10 +53,18 @@ def matmul(a: Any, b: Any, out: ElementalMatrix | None = None) -> Any:
             f"cannot multiply a {a.height}×{a.width} matrix by a {b.height}×{b.width} one; "
             "the inner sizes must be equal"
         )
-    if out is None:
-        out = type(a)(a.grid, (MC, MR), dtype, shape=(a.height, b.width), backend=model.backend)
-    gemm(1, converted(a, dtype), converted(b, dtype), 0, out)
-    return out
+    if out is not None and not np.can_cast(dtype, out.dtype, "same_kind"):
+        raise TypeError(f"a product of {dtype} does not fit into {out.dtype}; use astype")
+    wide = np.dtype(np.int64) if dtype.kind == "b" else dtype
+    if out is not None and out.dtype == wide:
+        product = out
+    else:
+        shape = (a.height, b.width) if out is None else out.shape
+        product = type(a)(a.grid, (MC, MR), wide, shape=shape, backend=model.backend)
+    gemm(1, converted(a, wide), converted(b, wide), 0, product)
+    if out is not None and out is not product:
+        copy(product, out)
+    return converted(product, dtype) if out is None else out
 
 
 def where(condition: Any, x: Any, y: Any) -> ElementalMatrix:
@@ -70,6 +80,7 @@ def as_operand(value: Any, model: ElementalMatrix) -> Any:
     if isinstance(value, ElementalMatrix | int | float | complex | np.number | np.bool_):
         return value
     array = np.asarray(value)
+    array = array.astype(np.float32) if array.dtype == np.float16 else array
     if array.ndim > 2 or array.dtype.kind not in "biufc":
         raise TypeError(
             "a DistMatrix combines with numbers, matrices and numeric arrays of at most 2 axes, "

@@ -35,6 +35,7 @@ def entrywise(
 
     `function` is written with `fn`, and returns a tuple if `out` is one. Operands broadcast as in
     NumPy. An output may be one of the operands, but may not overlap an array in any other way.
+    Floats are computed in the widest precision among the arrays, and integers as int64.
     """
     outputs = tuple(out) if isinstance(out, tuple | list) else (out,)
     _check(operands, outputs)
@@ -102,6 +103,17 @@ def copy_pieces(pairs: Iterable[tuple[Array, Array]]) -> None:
 def fill(target: Array, value: complex, backend: str | Backend | None = None) -> None:
     """Set every entry of `target`, without reading it."""
     copy(value, target, backend)
+
+
+def reduction_dtype(function: Function, operands: Sequence[Any], op: Reduction) -> np.dtype[Any]:
+    """A dtype that holds the result: that of the floats involved, or else a wide integer."""
+    formula, used = trace(function, operands)
+    kind = formula.kinds([kind_of(x) for x in used])[0][formula.results[0]]
+    if kind == FLOAT:
+        is_complex = any(np.result_type(getattr(x, "dtype", x)).kind == "c" for x in used)
+        return np.result_type(working_precision(operands), 1j if is_complex else 1.0)
+    own = np.result_type(getattr(used[0], "dtype", used[0])) if formula.is_copy else np.dtype(int)
+    return own if op != "sum" or own == np.uint64 else np.dtype(np.int64)
 
 
 def neutral_element(op: Reduction, dtype: np.dtype[Any]) -> float:

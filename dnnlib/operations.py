@@ -87,6 +87,7 @@ OPERATIONS: dict[str, Operation] = {
     "erf": _entry_by_entry(math.erf),
     "erfinv": _entry_by_entry(erfinv),
     "epsilon": Operation(lambda x: np.asarray(np.finfo(x.dtype).eps), FLOAT),
+    "to_int": Operation(np.asarray, INT, INT),
     "to_float": Operation(np.asarray, FLOAT),
     "mix": Operation(mix, INT, INT),
     "unit_interval": Operation(unit_interval, INT, INT, result=FLOAT),

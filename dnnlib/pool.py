@@ -34,6 +34,11 @@ def allocate(nbytes: int) -> Array:
     return lent
 
 
+def clear() -> None:
+    """Return all idle blocks to the system."""
+    _idle.clear()
+
+
 def _take(nbytes: int) -> Array | None:
     with contextlib.suppress(IndexError):
         for _ in range(len(_idle)):

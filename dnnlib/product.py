@@ -29,7 +29,7 @@ def gemm(
     check_writable(c, "gemm's output")
     if overlap(c, a) or overlap(c, b):
         raise ValueError("gemm's output overlaps an operand; give it its own array")
-    if a.size and b.size:
+    if a.size and b.size and alpha != 0:
         gemm_kernel(alpha, a, b, beta, c, backend=backend)
     elif beta == 0:
         fill(c, 0, backend)

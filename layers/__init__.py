@@ -4,6 +4,7 @@ Reading order: `layer`, `weights`, `initializers`, then `learning.fully_connecte
 family. `graph` walks a graph of layers.
 """
 
+import operators as _operators
 from layers.activations.relu import Relu
 from layers.activations.softmax import LogSoftmax, Softmax
 from layers.graph import traverse_layer_graph
@@ -29,6 +30,8 @@ from layers.loss.l2_norm2 import L2Norm2
 from layers.loss.mean_error import MeanSquaredError
 from layers.operator_layer import OperatorLayer
 from layers.regularizers.dropout import Dropout
+from layers.regularizers.layer_norm import LayerNorm
+from layers.regularizers.layer_normalization import LayerNormalization
 from layers.transform.sums import Sum
 from layers.weights import Weights
 
@@ -46,6 +49,8 @@ __all__ = [
     "Input",
     "L2Norm2",
     "Layer",
+    "LayerNorm",
+    "LayerNormalization",
     "LeCunNormalInitializer",
     "LeCunUniformInitializer",
     "LogSoftmax",
@@ -60,3 +65,12 @@ __all__ = [
     "Weights",
     "traverse_layer_graph",
 ]
+
+# Each built-in operator is also a layer of the same name.
+_NAMED = {
+    name: OperatorLayer.of(kind)
+    for name, kind in _operators.Operator.registry.items()
+    if name in _operators.__all__ and kind is not _operators.Stepwise
+}
+globals().update(_NAMED)
+__all__.extend(_NAMED)

@@ -55,7 +55,7 @@ class Layer(Declared):
     num_parents: ClassVar[int | None] = 1
     """None stands for one or more."""
 
-    differentiable: ClassVar[bool] = True
+    differentiable = True
     """False for a layer that passes no gradient back, and so needs no `bp_compute`."""
 
     global_count = _counter
@@ -113,6 +113,17 @@ class Layer(Declared):
 
     def __call__(self, parent: Layer | Iterable[Layer]) -> None:
         self.add_parent(parent)
+
+    def description(self) -> str:
+        """The layer's kind, options and arguments, as LBANN prints them."""
+        layout = self.data_layout or "data_parallel"
+        return self._described(self.name, {"Type": type(self).__name__, "Data layout": layout})
+
+    def to_proto(self) -> Any:
+        """A `lbann_data.Layer` message."""
+        from layers import proto
+
+        return proto.to_proto(self)
 
     # What a subclass overrides
 
@@ -197,6 +208,7 @@ class Layer(Declared):
         self.check_arguments()
         self._check_options()
         self.input_dims, self.grid, self.dtype = input_dims, grid, as_dtype(self.datatype, dtype)
+        self.output_dtype = self.dtype
         self.output_dims = [_checked_dims(self.setup_dims())]
         layout = None if self.whole_axes() else self.data_layout
         self.dist = LAYOUTS[layout or "data_parallel"]
@@ -213,7 +225,10 @@ class Layer(Declared):
 
     def new_outputs(self, batch_size: int) -> list[DistMatrix]:
         shapes = [(math.prod(dims), batch_size) for dims in self.output_dims]
-        return [DistMatrix(self.grid, self.dist, self.dtype, shape=s, align=(0, 0)) for s in shapes]
+        return [
+            DistMatrix(self.grid, self.dist, self.output_dtype, shape=s, align=(0, 0))
+            for s in shapes
+        ]
 
     @property
     def label(self) -> str:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any, ClassVar
+
 from layers.layer import Dims, Layer, Matrices
-from operators import Operator
+from operators import Operator, Stepwise
+from operators.datatype import as_dtype
 
 
 class OperatorLayer(Layer):
-    """y = op(x₁, …), in either layout and with no communication. `ops` holds the one operator."""
+    """y = op(x₁, …), in either layout and with no communication. `ops` holds the one operator.
+
+    Neighbouring entry-wise layers fuse into one loop when the step is recorded.
+    """
 
     num_parents = None
 
@@ -16,12 +22,15 @@ class OperatorLayer(Layer):
     def setup_dims(self) -> Dims:
         if len(self.ops) != 1:
             raise ValueError(f"it takes one operator, not {len(self.ops)}; use a layer for each")
-        (self.operator,) = self.ops
-        self.operator.check_arguments()
-        if len(self.parents) != self.operator.num_inputs:
+        op = self.operator = self.ops[0].clone()
+        op.check_arguments()
+        if len(self.parents) != op.num_inputs:
             raise ValueError(
-                f"it needs {self.operator.num_inputs} parent layer(s), but has {len(self.parents)}"
+                f"it needs {op.num_inputs} parent layer(s), but has {len(self.parents)}"
             )
+        self.dtype = as_dtype(op.input_type, self.dtype)
+        self.output_dtype = as_dtype(op.output_type, self.dtype)
+        self.differentiable = not isinstance(op, Stepwise)
         return self.common_input_dims()
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
@@ -29,3 +38,20 @@ class OperatorLayer(Layer):
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         self.operator.bp_compute(inputs, output_grads, input_grads)
+
+    @staticmethod
+    def of(operator: type[Operator]) -> type[OperatorLayer]:
+        """The layer class that takes this operator's arguments, as `Scale(x, constant=2)` does."""
+        body = {"__doc__": operator.__doc__, "__module__": "layers", "operator_class": operator}
+        body |= {name: a.default for name, a in operator.arguments.items() if not a.required}
+        layer: Any = type(operator.__name__, (_NamedOperatorLayer,), body)
+        layer.arguments = operator.arguments
+        return layer  # type: ignore[no-any-return]
+
+
+class _NamedOperatorLayer(OperatorLayer):
+    operator_class: ClassVar[type[Operator]]
+
+    @property
+    def ops(self) -> tuple[Operator, ...]:  # type: ignore[override]
+        return (self.operator_class(**self.argument_values()),)

@@ -98,7 +98,8 @@ class Declared:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        declared = dict(cls.arguments)
+        bases = [base for base in reversed(cls.__bases__) if issubclass(base, Declared)]
+        declared = {name: argument for base in bases for name, argument in base.arguments.items()}
         for name, hint in inspect.get_annotations(cls).items():
             if not name.startswith("_") and "ClassVar" not in str(hint):
                 declared[name] = Argument.from_hint(name, _resolved(hint, cls))
@@ -129,6 +130,18 @@ class Declared:
         for name, argument in self.arguments.items():
             if argument.required and getattr(self, name) is None:
                 raise ValueError(f"{self.label} needs the argument {name}")
+
+    def _described(self, title: str, details: dict[str, Any]) -> str:
+        """In the form of LBANN's `description`."""
+        named = {
+            name.replace("_", " ").capitalize(): v for name, v in self.argument_values().items()
+        }
+        lines = (
+            f"  {name}: {value:g}" if isinstance(value, float) else f"  {name}: {value}"
+            for name, value in (details | named).items()
+            if value is not None
+        )
+        return "\n".join([title, *lines])
 
     def _assign(self, values: dict[str, Any]) -> None:
         for name, argument in self.arguments.items():

@@ -19,6 +19,14 @@ class DataType(enum.IntEnum):
     COMPLEX_DOUBLE = 5
 
 
+class DeviceAllocation(enum.IntEnum):
+    """`lbann.DeviceAllocation`."""
+
+    DEFAULT_DEVICE = 0
+    CPU = 1
+    GPU = 2
+
+
 _DTYPES = {DataType.FLOAT: "float32", DataType.DOUBLE: "float64"}
 
 
@@ -36,3 +44,10 @@ def as_dtype(datatype: Any, default: Any = np.float32) -> np.dtype[Any]:
             "'float32' or 'float64' (DataType.FLOAT or DataType.DOUBLE)"
         )
     return dtype
+
+
+def as_datatype(datatype: Any) -> DataType:
+    """The inverse of `as_dtype`, which keeps the default open."""
+    if datatype is None or isinstance(datatype, int):
+        return DataType(datatype or 0)
+    return DataType.FLOAT if as_dtype(datatype) == np.float32 else DataType.DOUBLE

@@ -2,41 +2,105 @@
 
 from __future__ import annotations
 
+import copy
+import enum
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-import dnnlib
 from distmat import DistMatrix, entrywise_map
+from distmat.redistribution import require_one_grid
+from dnnlib import region
+from dnnlib.expression import trace
 from dnnlib.placeholder import Array
 from operators.arguments import Declared
+from operators.common import apply_local, require_same_shapes
+from operators.datatype import as_dtype
+
+
+class BackpropRequirements(enum.IntFlag):
+    """What backprop reads, with LBANN's values."""
+
+    NO_REQUIREMENTS = 0
+    ERROR_SIGNALS = 1
+    PREV_ACTIVATIONS = 2
+    ACTIVATIONS = 4
+    WEIGHTS = 8
 
 
 class Operator(Declared):
     """A function of one entry from each input, and its derivative. Both are written with `fn`::
 
         class Swish(Operator):
+            beta: float = 1.0
+
             def forward(self, x):
-                return x / (1 + fn.exp(-x))
+                return x * fn.sigmoid(self.beta * x)
 
             def backward(self, x, dy):
-                s = 1 / (1 + fn.exp(-x))
-                return dy * s * (1 + x * (1 - s))
+                s = fn.sigmoid(self.beta * x)
+                return dy * s * (1 + self.beta * x * (1 - s))
 
     `backward` takes the inputs and then dy, and returns one gradient for each input. Each is
-    traced once and compiled into a single loop, so neither may branch on an entry's value.
+    traced and compiled into a single loop, so neither may branch on an entry's value.
+
+    In a layer, `input_type` and `output_type` default to the layer's data type.
     """
+
+    type: ClassVar[str]
+    """LBANN's type string. It defaults to the class's name."""
 
     forward: ClassVar[Callable[..., Any]]
     backward: ClassVar[Callable[..., Any]]
 
+    stored_as: ClassVar[Any] = None
+    """A class that declares the fields of this one's message, if they are not its arguments."""
+
+    registry: ClassVar[dict[str, Any]] = {}
+    """Every operator class by name, which is how a stored operator is found again."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.type = vars(cls).get("type", cls.__name__)
+        # A user's class does not displace a built-in one, whose stored forms must keep working.
+        if (known := cls.registry.get(cls.__name__)) is None or not known.is_built_in():
+            cls.registry[cls.__name__] = cls
+
+    def __init__(
+        self,
+        *values: Any,
+        input_type: Any = None,
+        output_type: Any = None,
+        device: Any = None,
+        **arguments: Any,
+    ) -> None:
+        super().__init__(*values, **arguments)
+        self.input_type, self.device = input_type, device
+        self.output_type = input_type if output_type is None else output_type
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("operators.")
+
     @property
     def num_inputs(self) -> int:
-        return len(inspect.signature(self.forward).parameters)
+        return len(inspect.signature(self._method("forward")).parameters)
+
+    @property
+    def backprop_requirements(self) -> BackpropRequirements:
+        """Found by tracing `backward`, so it cannot be wrong.
+
+        A recording sees the same: an input that backprop does not read is not kept for it.
+        """
+        _, used = trace(self._method("backward"), [None] * self.num_inputs + [0.0])
+        reads_inputs = any(operand is None for operand in used)
+        needs = BackpropRequirements
+        return needs.ERROR_SIGNALS | needs.PREV_ACTIVATIONS if reads_inputs else needs.ERROR_SIGNALS
 
     def fp_compute(self, inputs: Sequence[DistMatrix], outputs: Sequence[DistMatrix]) -> None:
         """y = f(x₁, …). Nothing is sent if all matrices share a distribution."""
-        entrywise_map(self.forward, *inputs, out=outputs)
+        self._check_counts(inputs, outputs)
+        self._apply("forward", inputs, outputs)
 
     def bp_compute(
         self,
@@ -44,13 +108,90 @@ class Operator(Declared):
         output_grads: Sequence[DistMatrix],
         input_grads: Sequence[DistMatrix],
     ) -> None:
-        """dxₖ = dy · ∂f/∂xₖ, for all k in one pass."""
-        entrywise_map(self.backward, *inputs, *output_grads, out=input_grads)
+        """dxₖ = dy · ∂f/∂xₖ, for all k in one pass. Inputs that it does not require may be []."""
+        self._apply("backward", self._for_backprop(inputs, output_grads, input_grads), input_grads)
 
     def fp_compute_local(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        dnnlib.entrywise(self.forward, *inputs, out=outputs)
+        self._check_counts(inputs, outputs)
+        apply_local(self.type, self._method("forward"), inputs, outputs)
 
     def bp_compute_local(
         self, inputs: Sequence[Array], output_grads: Sequence[Array], input_grads: Sequence[Array]
     ) -> None:
-        dnnlib.entrywise(self.backward, *inputs, *output_grads, out=input_grads)
+        operands = self._for_backprop(inputs, output_grads, input_grads)
+        apply_local(self.type, self._method("backward"), operands, input_grads)
+
+    def clone(self) -> Self:
+        return copy.copy(self)
+
+    def description(self) -> str:
+        """The type string and the arguments, as LBANN prints them."""
+        kinds = {"Input": self.input_type, "Output": self.output_type}
+        types = {f"{side} data type": as_dtype(kind) for side, kind in kinds.items() if kind}
+        return self._described(self.type, types)
+
+    def to_proto(self) -> Any:
+        """A `lbann_data.Operator` message, with the arguments packed in its `Any`."""
+        from operators import proto
+
+        return proto.to_proto(self)
+
+    @staticmethod
+    def from_proto(message: Any) -> Operator:
+        """The operator of a message, or of the bytes from `serialize`."""
+        from operators import proto
+
+        return proto.from_proto(message)
+
+    def serialize(self) -> bytes:
+        data: bytes = self.to_proto().SerializeToString()
+        return data
+
+    def stored_fields(self) -> dict[str, Any]:
+        return self.argument_values()
+
+    @classmethod
+    def from_stored(cls, **fields: Any) -> Self:
+        return cls(**fields)
+
+    def _apply(
+        self, method: str, operands: Sequence[DistMatrix], outputs: Sequence[DistMatrix]
+    ) -> None:
+        require_one_grid(f"{self.label} (use *_local for arrays)", *operands, *outputs)
+        require_same_shapes(self.label, [*operands, *outputs])
+        with region(self.type):
+            entrywise_map(self._method(method), *operands, out=outputs)
+
+    def _for_backprop(
+        self, inputs: Sequence[Any], output_grads: Sequence[Any], input_grads: Sequence[Any]
+    ) -> list[Any]:
+        self._check_counts(input_grads, output_grads)
+        if all(x is None or x.size == 0 for x in inputs) and output_grads[0].size:
+            if BackpropRequirements.PREV_ACTIVATIONS in self.backprop_requirements:
+                raise ValueError(f"the backprop of {self.label} reads its inputs; pass them")
+            inputs = [*output_grads] * len(input_grads)
+        self._check_counts(inputs or input_grads, output_grads)
+        return [*(inputs or input_grads), *output_grads]
+
+    def _check_counts(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        are_lists = isinstance(inputs, list | tuple) and isinstance(outputs, list | tuple)
+        if not are_lists or (len(inputs), len(outputs)) != (self.num_inputs, 1):
+            raise ValueError(
+                f"{self.label} has {self.num_inputs} input(s) and 1 output; pass a list of that "
+                "many matrices for each"
+            )
+
+    def _method(self, name: str) -> Any:
+        if not hasattr(self, name):
+            raise NotImplementedError(f"{self.label} must define {name}, as Operator's docs show")
+        return getattr(self, name)
+
+    def _accepted_names(self) -> list[str]:
+        return [*self.arguments, "input_type", "output_type", "device"]
+
+
+class Stepwise(Operator):
+    """An operator that is constant between its jumps, so that its gradient is 0."""
+
+    def backward(self, *entries: Any) -> Any:
+        return (0.0,) * self.num_inputs

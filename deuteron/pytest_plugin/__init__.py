@@ -10,6 +10,7 @@ pytest loads this module in every project, so it imports nothing more until a te
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +46,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.pluginmanager.has_plugin(marks.WORKER) or not any(map(marks.setting, items)):
+    if config.pluginmanager.has_plugin(marks.WORKER):
+        return
+    marked = [item for item in items if marks.setting(item)]
+    # A suite with only pytest-mpi's marks is ours to run if it has imported one of our packages.
+    if not marked and not ("distmat" in sys.modules and any(map(marks.has_mpi_mark, items))):
         return
     from distmat.comm.launcher import was_launched
 

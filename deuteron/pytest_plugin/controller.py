@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import signal
 import time
+import warnings
 from itertools import pairwise
 
 import pytest
@@ -29,7 +30,7 @@ class Controller:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            if setting := marks.setting(item):
+            if setting := _setting(item):
                 self._items.setdefault(setting.ranks, []).append(item)
         self._next = {a: b for items in self._items.values() for a, b in pairwise(items)}
 
@@ -37,7 +38,7 @@ class Controller:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
-        if (setting := marks.setting(item)) is None:
+        if (setting := _setting(item)) is None:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         findings: Findings = {rank: [] for rank in range(setting.ranks)}
@@ -51,6 +52,9 @@ class Controller:
         ending = pytest.CallInfo.from_call(lambda: state.teardown_exact(nextitem), "teardown")
         if ending.excinfo is not None:
             merged[-1] = reports.own_report(item, "teardown", str(ending.excinfo.getrepr()))
+        if self._config.getoption("capture", "fd") in ("no", "tee-sys"):
+            for title, text in max((report.sections for report in merged), key=len):
+                print(f"\n{title}:\n{text}" * title.startswith("Captured"), end="")
         reports.publish(item, merged)
         return True
 
@@ -63,7 +67,7 @@ class Controller:
             self._jobs[size] = Job(self._config, size, list(files))
         job = self._jobs[size]
         job.send({"test": item.nodeid, "next": following and following.nodeid})
-        trouble = self._watch(job, setting.timeout, findings)
+        trouble = self._watch(job, item, setting.timeout, findings)
         endings = {tuple(r.longreprtext for r in own) for own in findings.values()}
         if trouble is not None or len(endings) > 1:  # a message may still be on its way
             self._jobs.pop(size).kill()
@@ -71,7 +75,9 @@ class Controller:
             self._jobs.pop(size).close(setting.timeout)
         return trouble
 
-    def _watch(self, job: Job, timeout: float, findings: Findings) -> Trouble | None:
+    def _watch(
+        self, job: Job, item: pytest.Item, timeout: float, findings: Findings
+    ) -> Trouble | None:
         """Gather reports until all ranks are done. Returns what kept any from it."""
         began, running = time.monotonic(), set(findings)
         deadline, why = began + timeout, f"within the time-out of {timeout:g} s"
@@ -81,11 +87,14 @@ class Controller:
                     return Trouble(_describe_crash(job, rank, message["exit"]))
                 if "trouble" in message:
                     return Trouble(message["trouble"])
+                if "warning" in message:
+                    _relay_warning(item, *message["warning"])
+                    continue
                 if "done" in message:
                     running.discard(rank)
                     continue
                 findings[rank].append(report := reports.restored(self._config, message["report"]))
-                if not report.passed:
+                if reports.stopped_early([report]):
                     now = time.monotonic()
                     deadline = min(deadline, now + GRACE_SECONDS + (now - began))
                     why = f"after rank {rank} had left the test"
@@ -95,6 +104,16 @@ class Controller:
         while self._jobs:
             job = self._jobs.popitem()[1]
             job.close(0 if exitstatus == pytest.ExitCode.INTERRUPTED else GRACE_SECONDS)
+
+
+def _setting(item: pytest.Item) -> marks.Setting | None:
+    return None if item.get_closest_marker("skip") else marks.setting(item)
+
+
+def _relay_warning(item: pytest.Item, text: str, file: str, line: int) -> None:
+    warning = warnings.WarningMessage(UserWarning(text), UserWarning, file, line)
+    found = {"warning_message": warning, "when": "runtest", "nodeid": item.nodeid, "location": None}
+    item.ihook.pytest_warning_recorded.call_historic(kwargs=found)
 
 
 def _describe_crash(job: Job, rank: int, status: int | None) -> str:

@@ -48,12 +48,12 @@ class InJob:
         setting = marks.setting(item)
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         began = time.monotonic()
-        if setting is not None:
-            complaint = f"did not finish {item.nodeid} within {setting.timeout:g} s."
-            self._watch(setting.timeout, complaint, stack=True)
+        if setting is not None or marks.has_mpi_mark(item):
+            timeout = setting.timeout if setting else marks.default_timeout(self._config)
+            self._watch(timeout, f"did not finish {item.nodeid} within {timeout:g} s.", stack=True)
         own = runtestprotocol(item, log=False, nextitem=nextitem)
         if reports.stopped_early(own):
-            details = "\n".join(report.longreprtext for report in own if not report.passed)
+            details = "\n".join(reports.reason(report) for report in own if not report.passed)
             patience = GRACE_SECONDS + time.monotonic() - began
             self._watch(patience, f"left {item.nodeid}, and others wait for it.\n{details}")
         else:

@@ -41,7 +41,9 @@ class _Peer:
 class Job:
     def __init__(self, config: pytest.Config, size: int, files: Sequence[str]) -> None:
         self.size = size
-        self._folder = Path(tempfile.mkdtemp(prefix="deuteron-"))  # only its owner can enter it
+        # Only its owner can enter it. A socket's path may have about 100 characters.
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
+        self._folder = Path(tempfile.mkdtemp(prefix="deuteron-", dir=parent))
         self._peers: list[_Peer] = []
         self._selector = selectors.DefaultSelector()
         self._sockets = contextlib.ExitStack()
@@ -57,6 +59,10 @@ class Job:
         self._selector.register(self._listen("channel"), selectors.EVENT_READ)
         supervisor = [str(Path(__file__).with_name("supervisor.py")), str(self._folder)]
         worker = [sys.executable, "-P", "-m", "pytest", *map(str, config.invocation_params.args)]
+        if (
+            config.getoption("capture", "fd") != "fd"
+        ):  # the controller prints what the ranks capture
+            worker.insert(worker.index("--") if "--" in worker else len(worker), "--capture=fd")
         environment = job_environment() | {"PYTHONPATH": os.pathsep.join(_import_path(config))}
         with (self._folder / "output").open("wb") as output:
             self._process = subprocess.Popen(
@@ -73,7 +79,14 @@ class Job:
             for peer, message in self._receive():
                 if "rank" in message:
                     peer.rank, peer.pid = message["rank"], message["pid"]
-                    peer.socket.sendall(_line({"files": list(files)}))
+                    peer.socket.sendall(
+                        _line(
+                            {
+                                "files": list(files),
+                                "temporary": _temporary_folder(config) or self._folder.as_posix(),
+                            }
+                        )
+                    )
                 ready += "ready" in message
                 deadline = 0 if "exit" in message else deadline
             if self._process.poll() is not None or time.monotonic() > deadline:
@@ -148,6 +161,12 @@ class Job:
                 os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _temporary_folder(config: pytest.Config) -> str | None:
+    """Among pytest's own, so that the ranks' files are still there after a failure."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    return factory and str(factory.mktemp("job"))
 
 
 def _import_path(config: pytest.Config) -> list[str]:

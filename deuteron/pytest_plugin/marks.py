@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import pytest
@@ -25,18 +26,8 @@ class Setting(NamedTuple):
 def parametrize(metafunc: pytest.Metafunc) -> None:
     """One test for each rank count, or with `any_grid` for each shape of each count."""
     mark = metafunc.definition.get_closest_marker("ranks") or _mark_for_this_job(metafunc)
-    if mark is None:
+    if not (settings := _settings(mark, metafunc.definition)):
         return
-    options = dict(mark.kwargs)
-    timeout = options.pop("timeout", None) or float(metafunc.config.getini(TIMEOUT_SETTING))
-    counts_are_valid = mark.args and all(type(n) is int and n > 0 for n in mark.args)
-    if options or not counts_are_valid or not isinstance(timeout, int | float) or timeout < 0:
-        pytest.fail(
-            f"{metafunc.definition.nodeid}: the ranks mark takes rank counts of at least 1 and a "
-            "time-out in seconds, as in @pytest.mark.ranks(2, 4, timeout=60)",
-            pytrace=False,
-        )
-    settings = [Setting(count, timeout) for count in dict.fromkeys(mark.args)]
     if "any_grid" in metafunc.fixturenames:
         settings = [
             setting._replace(height=height)
@@ -46,6 +37,27 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         ]
     metafunc.fixturenames.append(_PARAMETER)
     metafunc.parametrize(_PARAMETER, settings, ids=str)
+
+
+def _settings(mark: pytest.Mark | None, node: pytest.Item) -> list[Setting]:
+    if mark is None:
+        return []
+    options = dict(mark.kwargs)
+    timeout = options.pop("timeout", None) or default_timeout(node.config)
+    counts_are_valid = mark.args and all(type(n) is int and n > 0 for n in mark.args)
+    if counts_are_valid and not options and isinstance(timeout, int | float) and timeout > 0:
+        return [Setting(count, timeout) for count in dict.fromkeys(mark.args)]
+    names = [re.split(r"[:(]", line)[0].strip() for line in node.config.getini("markers")]
+    if names.count("ranks") > 1:  # the project has a mark of its own by this name
+        return []
+    raise pytest.UsageError(
+        f"{node.nodeid}: the ranks mark takes rank counts of at least 1 and a time-out in "
+        "seconds, as in @pytest.mark.ranks(2, 4, timeout=60)"
+    )
+
+
+def default_timeout(config: pytest.Config) -> float:
+    return float(config.getini(TIMEOUT_SETTING))
 
 
 def _mark_for_this_job(metafunc: pytest.Metafunc) -> pytest.Mark | None:
@@ -63,4 +75,17 @@ def _mark_for_this_job(metafunc: pytest.Metafunc) -> pytest.Mark | None:
 def setting(item: pytest.Item) -> Setting | None:
     callspec = getattr(item, "callspec", None)
     found: Setting | None = callspec and callspec.params.get(_PARAMETER)
-    return found
+    if found is not None:
+        return found
+    # pytest cannot multiply a unittest case, nor a test by the mark of one of its parameters.
+    settings = _settings(item.get_closest_marker("ranks"), item)
+    if len(settings) > 1:
+        raise pytest.UsageError(
+            f"{item.nodeid}: on a unittest case or a pytest.param, the ranks mark takes one count; "
+            "for several, mark a plain test function"
+        )
+    return settings[0] if settings else None
+
+
+def has_mpi_mark(item: pytest.Item) -> bool:
+    return item.get_closest_marker("mpi") is not None

@@ -36,9 +36,17 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
+def reason(report: pytest.TestReport) -> str:
+    return report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+
+
+def is_subtest(report: pytest.TestReport) -> bool:
+    return hasattr(report, "context")
+
+
 def stopped_early(reports: Iterable[pytest.TestReport]) -> bool:
     """Whether a rank left the test by an exception, and so may have left others waiting."""
-    return not all(report.passed for report in reports)
+    return not all(report.passed or is_subtest(report) for report in reports)
 
 
 def merge(
@@ -46,6 +54,7 @@ def merge(
 ) -> list[pytest.TestReport]:
     """The worst outcome of each phase."""
     merged: list[pytest.TestReport] = []
+    findings = {rank: _without_subtests(own) for rank, own in findings.items()}
     for phase in ("setup", "call", "teardown"):
         found = {rank: r for rank, own in findings.items() for r in own if r.when == phase}
         settled = any(not report.passed for report in merged)
@@ -62,6 +71,16 @@ def merge(
     if merged[-1].when != "teardown":
         merged.append(own_report(item, "teardown"))
     return merged
+
+
+def _without_subtests(own: list[pytest.TestReport]) -> list[pytest.TestReport]:
+    """Their failures become that of the test."""
+    failures = [report.longreprtext for report in own if is_subtest(report) and report.failed]
+    own = [report for report in own if not is_subtest(report)]
+    for report in own:
+        if failures and report.when == "call":
+            report.outcome, report.longrepr = "failed", "\n".join([reason(report), *failures])
+    return own
 
 
 def _worst(found: Mapping[int, pytest.TestReport], size: int) -> pytest.TestReport | None:

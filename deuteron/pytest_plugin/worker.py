@@ -41,8 +41,11 @@ class Worker:
         for name, value in _SWITCHED_OFF.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
-        config.option.basetemp = str(Path(folder, f"tmp{self.rank}"))
-        config.args = json.loads(self._orders.readline())["files"]
+        if getattr(config.option, "hypothesis_seed", 0) is None:  # ranks must draw alike
+            config.option.hypothesis_seed = "0"
+        first_order = json.loads(self._orders.readline())
+        config.option.basetemp = str(Path(first_order["temporary"], f"rank{self.rank}"))
+        config.args = first_order["files"]
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
@@ -66,6 +69,11 @@ class Worker:
             item.ihook.pytest_runtest_protocol(item=item, nextitem=items.get(order["next"]))
             self._send(done=True)
         return True
+
+    def pytest_warning_recorded(self, warning_message: Any, when: str) -> None:
+        if when == "runtest":
+            text = f"{warning_message.category.__name__}: {warning_message.message}"
+            self._send(warning=[text, warning_message.filename, warning_message.lineno])
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._send(report=reports.serialized(self._config, report))

@@ -52,6 +52,7 @@ _TEMPLATES = {
     "erfinv": "scalar.erfinv({})",
     "epsilon": "2.0**-52",
     "positive": "{}",
+    "to_int": "{}",
     "to_float": "{}",
     "mix": "scalar.mix({}, {})",
     "unit_interval": "real(int64(np.uint64({}) >> np.uint64(11))) * 2.0**-53",

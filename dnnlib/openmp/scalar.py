@@ -87,6 +87,12 @@ def polynomial(typing: Any, x: Any, coefficients: Any) -> Any:
 
 
 @intrinsic
+def is_single(typing: Any, x: Any) -> Any:
+    """Whether x is a float32, as a constant."""
+    return types.boolean(x), lambda *_: ir.Constant(ir.IntType(1), x == float32)
+
+
+@intrinsic
 def like(typing: Any, model: Any, value: Any) -> Any:
     """`value` in the type of `model`. A Python literal would widen float32 to float64."""
     return model(model, model), lambda context, builder, _, args: args[1]

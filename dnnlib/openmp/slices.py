@@ -26,7 +26,7 @@ def task(
     constants: Sequence[float | bool],
     per_thread: Sequence[Array | None] = (),
 ) -> Task | None:
-    """Arrays are (outer, inner, length), or 1 to broadcast. `per_thread` ones are (threads, length).
+    """Arrays are (outer, inner, length), with 1 to broadcast. The others are (threads, length).
 
     A missing array and a boolean constant are known at compile time, so testing them is free.
     """

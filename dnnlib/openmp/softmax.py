@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numba
+from numba import float32
 
 from dnnlib.backend import Task
 from dnnlib.memory import same_view
 from dnnlib.openmp import slices, vecmath
-from dnnlib.openmp.scalar import accumulate, inline, like, maximum, select
+from dnnlib.openmp.scalar import accumulate, inline, is_single, like, maximum, select
 from dnnlib.placeholder import Array
 
 _SAFE_SUMS = 1e-18, 1e36  # between these, exp has lost nothing that matters, even in float32
@@ -28,15 +28,11 @@ def prepare_backward(
     return slices.task("softmax.backward", [y, dy, dx], [alpha, beta, alg == "log", beta != 0])
 
 
+@inline
 def _exp(x: Any, below_one: bool) -> Any:
-    """In either precision. The overload below is the body."""
-
-
-@numba.extending.overload(_exp, jit_options={"forceinline": True, "error_model": "numpy"})
-def _exp_for(x: Any, below_one: Any) -> Any:
-    if x == numba.float64:
-        return lambda x, below_one: math.exp(x)
-    return lambda x, below_one: vecmath.exp_below_one(x) if below_one else vecmath.exp(x)
+    if not is_single(x):
+        return math.exp(x)
+    return vecmath.exp_below_one(float32(x)) if below_one else vecmath.exp(float32(x))
 
 
 @inline

@@ -1,49 +1,68 @@
-"""Softmax and its logarithm, over whole samples."""
+"""Softmax and its logarithm."""
 
 from __future__ import annotations
 
-from distmat import DistMatrix, entrywise_map, reduce
-from dnnlib import fn
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+from distmat import DistMatrix
+from dnnlib import softmax
+from dnnlib.placeholder import Array
 from layers.layer import Layer, Matrices
 
 
-class Softmax(Layer):
-    """yᵢ = exp(xᵢ − m) / Σⱼ exp(xⱼ − m), where m = max x, and dx = y · (dy − Σⱼ yⱼ·dyⱼ).
+class _SoftmaxBase(Layer):
+    """`dnnlib.softmax` has the formulas. A rank with whole samples runs them as one kernel.
 
-    Model-parallel, it takes a max and a sum over each grid column, and one sum backward.
-    A sample that is all -inf gives zeros.
+    Otherwise a sample is spread over a grid column, which takes a max and a sum forward, and one
+    sum backward.
     """
 
-    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        (x,), (self.y,) = inputs, outputs
-        entrywise_map(lambda x, m: fn.exp(x - m), x, _shift(x), out=self.y)
-        total = reduce(lambda e: e, self.y, axis=0)
-        entrywise_map(lambda e, s: e * fn.where(s == 0, 0.0, 1 / s), self.y, total, out=self.y)
-
-    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        (dy,), (dx,) = output_grads, input_grads
-        dot = reduce(lambda y, dy: y * dy, self.y, dy, axis=0)
-        entrywise_map(lambda y, dy, dot: y * (dy - dot), self.y, dy, dot, out=dx)
-
-
-class LogSoftmax(Layer):
-    """yᵢ = (xᵢ − m) − ln Σⱼ exp(xⱼ − m), and dx = dy − exp(y) · Σⱼ dyⱼ."""
+    _algorithm: ClassVar[softmax.Algorithm]
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         (x,), (self.y,) = inputs, outputs
-        shift = _shift(x)
-        total = reduce(lambda x, m: fn.exp(x - m), x, shift, axis=0)
-        entrywise_map(lambda s: fn.where(s == 0, 0.0, fn.log(s)), total, out=total)
-        entrywise_map(lambda x, m, log_s: (x - m) - log_s, x, shift, total, out=self.y)
+        softmax.forward(
+            self._tensor(x), self._tensor(self.y), [1], self._algorithm, across=_across(x)
+        )
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        (dy,), (dx,) = output_grads, input_grads
-        total = reduce(lambda dy: dy, dy, axis=0)
-        entrywise_map(lambda y, dy, s: dy - fn.exp(y) * s, self.y, dy, total, out=dx)
+        y, dy, dx = map(self._tensor, (self.y, *output_grads, *input_grads))
+        softmax.backward(y, dy, dx, [1], self._algorithm, across=_across(self.y))
+
+    def _tensor(self, matrix: DistMatrix) -> Array:
+        """The local samples, with the axis of the softmax second."""
+        return matrix.local.T
 
 
-def _shift(x: DistMatrix) -> DistMatrix:
-    """Each sample's maximum, or 0 where that is -inf, since -inf minus itself is NaN."""
-    top = reduce(lambda x: x, x, axis=0, op="max")
-    entrywise_map(lambda m: fn.where(m == -fn.inf, 0.0, m), top, out=top)
-    return top
+class Softmax(_SoftmaxBase):
+    """yᵢ = exp(xᵢ) / Σⱼ exp(xⱼ), over the whole sample or over the channels at each position.
+
+    An entry of -inf gives exactly 0, even if all are -inf.
+    """
+
+    _algorithm = "accurate"
+
+    softmax_mode: Literal["instance", "channel"] = "instance"
+
+    def whole_axes(self) -> Sequence[int]:
+        return range(len(self.input_dims[0])) if self.softmax_mode == "channel" else ()
+
+    def _tensor(self, matrix: DistMatrix) -> Array:
+        samples = super()._tensor(matrix)
+        return (
+            samples.reshape(matrix.local_width, *self.input_dims[0])
+            if self.whole_axes()
+            else samples
+        )
+
+
+class LogSoftmax(_SoftmaxBase):
+    """yᵢ = xᵢ − ln Σⱼ exp(xⱼ), over the whole sample."""
+
+    _algorithm = "log"
+
+
+def _across(x: DistMatrix) -> softmax.Across | None:
+    comm = x.col_comm
+    return None if comm.size == 1 else lambda array, op: comm.allreduce(array, op=op)

@@ -24,6 +24,8 @@ class CrossEntropy(Loss):
     def rewrite(self) -> list[Layer]:
         if not self.parents or type(softmax := self.parents[0]) is not Softmax:
             return []
+        if softmax.softmax_mode != "instance":
+            return []
         self._softmax_name = softmax.name
         self.parents[0] = softmax.stand_in(LogSoftmax, f"log_for_{self.name}")
         self.takes_logarithms = True

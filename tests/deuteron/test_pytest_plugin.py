@@ -8,7 +8,7 @@ import pytest
 from deuteron.launch import job_command
 from tests.support import jobs
 
-PYTEST = ["-m", "pytest", "-p", "no:cacheprovider", "-p", "no:hypothesispytest", "-rA"]
+PYTEST = ["-m", "pytest", "-p", "no:cacheprovider", "-rA"]
 
 
 def run_suite(folder, source, *options, ranks=None):
@@ -149,9 +149,61 @@ def test_other_projects_pay_nothing_and_keep_their_names(tmp_path):
         def grid():
             return "theirs"
 
+        @pytest.mark.ranks("gold")
         def test_it(grid):
             assert grid == "theirs"
             assert not {"numpy", "numba", "mpi4py", "distmat", "operators"} & set(sys.modules)
     """
-    done, outcomes = run_suite(tmp_path, source, "-W", "error", "--strict-markers")
+    options = "-W", "error", "--strict-markers", "-o", "markers=ranks: a medal"
+    done, outcomes = run_suite(tmp_path, source, *options)
     assert outcomes == {"test_it": ("passed", "")}, done.stdout
+
+
+def test_pytests_other_features_reach_the_ranks(tmp_path):
+    source = """
+        import unittest, warnings, pytest
+        from hypothesis import given, settings, strategies
+        from distmat import world
+
+        @pytest.mark.ranks(2)
+        class TestCase(unittest.TestCase):
+            def test_case(self):
+                assert world().size == 2
+
+        @pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.ranks(2))])
+        def test_param(size):
+            assert world().size == size
+
+        @pytest.mark.ranks(2)
+        @settings(deadline=None, max_examples=10)
+        @given(strategies.integers())
+        def test_property(x):
+            assert world().allgather_object(x) == [x, x]
+
+        @pytest.mark.ranks(2)
+        def test_talk(grid, shared_tmp_path, subtests):
+            print("hello from", grid.rank)
+            warnings.warn("take care", DeprecationWarning)
+            (shared_tmp_path / "kept").touch()
+            with subtests.test():
+                assert grid.rank == 0, "in the subtest"
+    """
+    done, outcomes = run_suite(tmp_path, source, "-s", "-rN", "--tb=no", "--basetemp=temporary")
+    outcome, report = outcomes.pop("test_talk[2ranks]")
+    assert (outcome, "in the subtest" in report) == ("failure", True)
+    assert [outcome for outcome, _ in outcomes.values()] == ["passed"] * 4
+    assert "hello from 1" in done.stdout
+    assert "DeprecationWarning: take care" in done.stdout
+    assert list((tmp_path / "temporary").rglob("kept"))
+
+
+def test_a_hang_under_only_pytest_mpis_mark_ends_with_a_report(tmp_path):
+    source = """
+        import time, pytest, distmat
+
+        @pytest.mark.mpi
+        def test_it():
+            time.sleep(600 * distmat.world().rank)
+    """
+    done, _ = run_suite(tmp_path, source, "--with-mpi", "-o", "ranks_timeout=2", ranks=2)
+    assert "rank 1 of 2 did not finish" in done.stderr

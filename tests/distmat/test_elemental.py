@@ -213,6 +213,7 @@ def test_mistakes_raise_on_every_rank_before_anything_is_sent():
             return DistMatrix.from_numpy(np.ones(shape, dtype), on, dist)
 
         a, elsewhere = matrix(dist=(STAR, VC)), matrix(on=Grid(height=2))
+        lone = matrix(dist=(CIRC, CIRC))
         mistakes = {
             "different Grid": [
                 lambda: distmat.copy(a, elsewhere),
@@ -247,6 +248,9 @@ def test_mistakes_raise_on_every_rank_before_anything_is_sent():
             "True or False": [lambda: distmat.gemm(1, a, a, 0, matrix(), "N", "T")],
             "not a distribution": [lambda: a.redistribute((MC, MC))],
             "to_numpy": [lambda: np.asarray(a), lambda: list(a), lambda: np.sort(a)],
+            "traced once": [lambda: distmat.reduce(lambda x: x or 1, lone, axis=None)],
+            "already": [lambda: DistMatrix.from_numpy(a, grid)],
+            "cannot assign": [lambda: lone.assign(np.full((4, 4), "a")), lambda: a.assign([[1]])],
             "neither true nor false": [lambda: bool(a)],
             "out of range": [lambda: a[4, 0], lambda: a[:, [0, -5]], lambda: a.set(0, 4, 1)],
         }

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import distmat
 from distmat import MC, MR, STAR, VC, DistMatrix, trace
 from distmat.testing import assert_close
 from dnnlib.recording.program import Program
@@ -32,6 +33,9 @@ a[::-2, 1::3]
 a[[4, 0, 0], 1:]
 a[..., np.arange(7) % 3 == 0]
 a[np.ix_([1, -1], [6, 2, 2])]
+a.sum(keepdims=True) + np.sum(a, 0, np.float64, keepdims=True)
+np.clip(a, min=4) + np.dot(b, np.float32(2)) + np.vdot(a, np.ones((5, 7), "i2"))
+(a > 30) @ (b > 30).T
 a[3:1]
 a[[]]
 a.astype(np.int8) * 2
@@ -67,6 +71,8 @@ a[2] = np.arange(7)
 a[:, 3] = np.arange(5)
 a[:, 3] = [1, 2, 3, 4, 5]
 a[-1, -2] = 0
+a[b > 9] = 0
+import copy; c = copy.copy(a); c += 1; c = copy.deepcopy(a); c += 1
 a[::2] = b[:3]
 a[1:, [6, 0]] = 9
 a[np.ix_([3, 0], [1, 5, 2])] = b[:2, :3]
@@ -145,5 +151,23 @@ def test_assert_close_finds_one_wrong_replica_and_tells_all_ranks():
             assert_close(DistMatrix.from_numpy([[2**60]], grid), 2**60 + 1)
         with pytest.raises(AssertionError):
             assert_close(1.0, 1.001)
+
+    on_grid((2, 2), work)
+
+
+def test_small_and_large_integers():
+    def work(grid):
+        a = DistMatrix.from_numpy(np.uint8([[2, 20]]), grid)
+        assert_close(np.exp(a), np.exp([[2.0, 20.0]]))
+        assert_close(distmat.reduce(lambda x: x * x, a, axis=None), 404)
+        assert_close(distmat.reduce(lambda x: x / 8, a, axis=1), 2.75)
+        a[0] = [1, 2]
+        with pytest.raises(OverflowError):
+            a[0] = [1, 300]
+        assert_close(a, [[1, 2]])
+        distmat.uniform(wide := a.like(shape=(9, 9), dtype=np.int64), 2**62 + 500, 3)
+        assert (wide.min(), wide.max()) == (2**62 + 497, 2**62 + 503)
+        with pytest.raises(AssertionError):
+            assert_close(np.array([2**62 + 1]), np.array([2**62]))
 
     on_grid((2, 2), work)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distmat import MC, MR, DistMatrix, gemm, trace
+from distmat import MC, MR, DistMatrix, Grid, gemm, trace
 from distmat.testing import assert_close
 from tests.support.grids import SHAPES, on_grid, shape_id
 from tests.support.ownership import assert_holds, numbered, placed
@@ -89,3 +89,10 @@ def test_the_output_may_be_an_operand():
         assert_close(a, x @ x.T + x)
 
     on_grid((2, 2), work)
+
+
+def test_a_zero_alpha_reads_neither_operand(backend):
+    grid = Grid()
+    a, c = (DistMatrix.from_numpy(np.full((2, 2), x, "f4"), grid) for x in (np.nan, 1))
+    gemm(0, a, a, 2, c)
+    assert_close(c, 2)

@@ -38,6 +38,10 @@ def softmax(x):
     return np.exp(x) / total(np.exp(x))[..., None]
 
 
+def normalized(x, axes, epsilon=1e-5):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon)
+
+
 CASES = {
     "FullyConnected": (lbann.FullyConnected, {"num_neurons": 7}, 1, lambda x, w: flat(x) @ w.T),
     "FullyConnected, narrow and transposed": (
@@ -59,6 +63,33 @@ CASES = {
         2,
         lambda a, b: a * np.exp(-2 * b),
     ),
+    "Softmax, by channel": (
+        lbann.Softmax,
+        {"softmax_mode": "channel"},
+        1,
+        lambda x: np.exp(x) / np.exp(x).sum(axis=1, keepdims=True),
+    ),
+    "LayerNorm": (lbann.LayerNorm, {"epsilon": 0.5}, 1, lambda x: normalized(x, (1, 2), 0.5)),
+    "LayerNorm, affine": (
+        lbann.LayerNorm,
+        {"scale": True, "bias": True},
+        1,
+        lambda x, w, b: normalized(x, (1, 2)) * w + b,
+    ),
+    "LayerNorm, last axis": (
+        lbann.LayerNorm,
+        {"scale": True, "start_dim": -1},
+        1,
+        lambda x, w: normalized(x, 2) * w,
+    ),
+    "Scale": (lbann.Scale, {"constant": 3}, 1, lambda x: 3 * x),
+    "Select": (
+        lbann.Select,
+        {"epsilon": 0.5, "if_true": 2},
+        2,
+        lambda p, x: np.where(abs(p) < 0.5, 2, x),
+    ),
+    "Damped, as a layer": (lbann.OperatorLayer.of(Damped), {}, 2, lambda a, b: a * np.exp(-b)),
     "ParametricRelu": (ParametricRelu, {}, 1, lambda x, a: np.where(x > 0, x, a * x)),
 }
 

@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ import deuteron as lbann
 from distmat import trace
 from tests.support import mlp
 from tests.support.calculus import numerical_gradient
+from dnnlib import pool
 from tests.support.grids import on_grid
 
 pytestmark = pytest.mark.usefixtures("reference_backend")
@@ -111,6 +113,8 @@ def test_each_rank_holds_half_and_never_builds_a_whole_matrix(any_grid, monkeypa
         return tracemalloc.get_traced_memory()[1]
 
     train(2048)  # compiles the kernels
+    gc.collect()
+    pool.clear()  # or the first model's memory would serve the second, unseen
     tracemalloc.start()
     peak = train(2048)
     tracemalloc.stop()

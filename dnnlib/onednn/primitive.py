@@ -1,0 +1,73 @@
+"""oneDNN's primitives through its C interface: described once, then bound to arrays."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Mapping
+from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from typing import Any
+
+from dnnlib.backend import Task
+from dnnlib.onednn import library
+from dnnlib.placeholder import Array, address
+
+# From dnnl_types.h and dnnl_common_types.h.
+SRC, DST, DIFF_SRC, DIFF_DST = 1, 17, 129, 145
+FORWARD_TRAINING = 64
+_CPU, _F32, _IN_ORDER, _MOST_DIMS = 1, 3, 1, 12
+
+
+class Handle:
+    """An object of oneDNN's, made by `dnnl_<maker>` and destroyed with this one."""
+
+    def __init__(self, kind: str, maker: str, *arguments: Any) -> None:
+        dnnl, self._as_parameter_ = library.handle(), c_void_p()
+        library.check(getattr(dnnl, f"dnnl_{maker}")(byref(self._as_parameter_), *arguments), maker)
+        destroy = getattr(dnnl, f"dnnl_{kind}_destroy")
+        weakref.finalize(self, destroy, self._as_parameter_).atexit = False
+
+
+class _Argument(ctypes.Structure):
+    _fields_ = (("role", c_int), ("memory", c_void_p))
+
+
+@cache
+def engine() -> Handle:
+    return Handle("engine", "engine_create", _CPU, c_size_t(0))
+
+
+@cache
+def _stream() -> Handle:
+    return Handle("stream", "stream_create", engine(), _IN_ORDER)
+
+
+def memory_desc(shape: tuple[int, ...]) -> Handle:
+    """Of a C-ordered float32 array."""
+    dims = (c_int64 * _MOST_DIMS)(*shape)
+    return Handle("memory_desc", "memory_desc_create_with_strides", len(shape), dims, _F32, None)
+
+
+def primitive_desc(operation: str, *arguments: Any) -> Handle:
+    return Handle("primitive_desc", f"{operation}_primitive_desc_create", engine(), *arguments, None)
+
+
+def primitive(description: Handle) -> Handle:
+    return Handle("primitive", "primitive_create", description)
+
+
+def bind(work: Handle, arrays: Mapping[int, tuple[Handle, Array]]) -> Task:
+    """`arrays` gives the memory descriptor and the array for each role."""
+    memories = {
+        role: Handle("memory", "memory_create", desc, engine(), c_void_p(address(array)))
+        for role, (desc, array) in arrays.items()
+    }
+    table = (_Argument * len(arrays))(*((role, m._as_parameter_) for role, m in memories.items()))
+    execute, stream = library.handle().dnnl_primitive_execute, _stream()
+
+    def run(keep_alive: object = (arrays, memories)) -> None:
+        # On a CPU the call returns when the work is done.
+        library.check(execute(work, stream, len(table), table), "primitive_execute")
+
+    return library.on_our_threads(run)

@@ -1,0 +1,212 @@
+"""Layer normalization in four phases, as in LBANN's `distconv_layer_norm.hpp`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+import dnnlib
+from distmat import DistMatrix
+from dnnlib import Backend, fn
+from dnnlib.backend import current_backend
+from dnnlib.layer_norm import layer_norm_backward_kernel, layer_norm_forward_kernel
+from dnnlib.placeholder import Array
+from layers.regularizers.norm_shards import Shards
+
+
+class LayerNormalization:
+    """y = x̂·scale + bias, where x̂ = (x − μ)·t and t = 1/√(σ² + ε), over each sample's N entries.
+
+    Each pass has two phases. The first does local work and then one collective, among the ranks
+    that share a sample; the second is local. With h = dy·scale::
+
+        calculate_forward_stats     μ and σ² (biased)
+        apply_normalization         y
+        calculate_backward_stats    dμ = −t·Σh,  dσ² = −(t³/2)·Σh·(x − μ)
+        apply_grad                  dx = h·t + dμ/N + 2·dσ²·(x − μ)/N
+
+    `statistics` has the means above the variances, with its columns spread like the input's:
+    [STAR,MR] beside [MC,MR]. It is aligned and resized here. Give it 2G rows beforehand to
+    normalize G groups in each sample, which must then be whole. In float64 it keeps a large mean
+    of float32 data exact. `scale` and `bias` are N×1, with their rows spread like the input's.
+
+    `forward` and `backward` run both phases, as one kernel if the rank holds whole samples.
+    """
+
+    def __init__(self, backend: str | Backend | None = None, epsilon: float = 1e-5) -> None:
+        if not 0 <= epsilon < math.inf:
+            raise ValueError(f"epsilon must be finite and at least 0, not {epsilon}")
+        self.backend, self.epsilon = current_backend(backend), float(epsilon)
+
+    def calculate_forward_stats(self, input: DistMatrix, statistics: DistMatrix) -> None:
+        """Gathers each rank's count n, mean m and M₂ = Σ(x − m)², and merges them in rank order:
+
+            μ = Σ n·m / N,   N·σ² = Σ (M₂ + n·(m − μ)²)
+
+        LBANN's Σx²/N − μ² would cancel when the mean is large.
+        """
+        shards = Shards(input, statistics, resize=True)
+        x, comm, size = shards.x, input.col_comm, shards.size
+        own = dnnlib.empty((3, *shards.mean.shape), np.float64, "C")
+        everyones = dnnlib.empty((comm.size, *own.shape), np.float64, "C")
+        mean = dnnlib.empty((1, *shards.mean.shape), np.float64, "C")
+        variance = dnnlib.empty(mean.shape, np.float64, "C")
+        with dnnlib.using(self.backend):
+            dnnlib.fill(own[0], count := x.shape[-1])
+            dnnlib.reduce(lambda x: x, x, out=own[1])
+            dnnlib.entrywise(lambda total: total / max(count, 1), own[1], out=own[1])
+            dnnlib.reduce(lambda x, m: (x - m) ** 2, x, own[1], out=own[2])
+
+            comm.allgather(own, everyones, [own.size] * comm.size)
+
+            n, m, m2 = (everyones[:, k] for k in range(3))
+            dnnlib.reduce(lambda n, m: n * m, n, m, out=mean)
+            dnnlib.entrywise(lambda total: total / size, mean, out=mean)
+            dnnlib.reduce(lambda n, m, m2, mu: m2 + n * (m - mu) ** 2, n, m, m2, mean, out=variance)
+            dnnlib.entrywise(
+                lambda mu, total: (mu, total / size if size > 1 else 1.0),
+                *(mean[0], variance[0]),
+                out=(shards.mean, shards.variance),
+            )
+
+    def apply_normalization(
+        self,
+        input: DistMatrix,
+        statistics: DistMatrix,
+        output: DistMatrix,
+        scale: DistMatrix | None = None,
+        bias: DistMatrix | None = None,
+    ) -> None:
+        shards = Shards(input, statistics)
+        affine = shards.per_entry(scale, absent=1), shards.per_entry(bias, absent=0)
+        with dnnlib.using(self.backend):
+            dnnlib.entrywise(
+                lambda scale, bias, *x: _normalized(*x) * scale + bias,
+                *(*affine, *self._normalizing(shards)),
+                out=shards.like_input(output),
+            )
+
+    def calculate_backward_stats(
+        self,
+        input: DistMatrix,
+        output_grad: DistMatrix,
+        statistics: DistMatrix,
+        statistics_grad: DistMatrix,
+        scale: DistMatrix | None = None,
+    ) -> None:
+        """One all-reduce, over the redundant communicator of `statistics_grad`."""
+        shards = Shards(input, statistics)
+        dy, weight = shards.like_input(output_grad), shards.per_entry(scale, absent=1)
+        dmean, dvariance = shards.halves(statistics_grad, resize=True)
+        sums = dnnlib.empty((2, *dmean.shape), input.dtype, "C")
+        with dnnlib.using(self.backend):
+            dnnlib.reduce(lambda dy, w: dy * w, dy, weight, out=sums[0])
+            operands = dy, weight, *self._normalizing(shards)
+            dnnlib.reduce(lambda dy, w, *x: dy * w * _normalized(*x), *operands, out=sums[1])
+            dnnlib.entrywise(
+                lambda v, total, along: (-total * self._t(v), -0.5 * along * self._t(v) ** 2),
+                *(shards.variance, sums[0], sums[1]),
+                out=(dmean, dvariance),
+            )
+            statistics_grad.allreduce(input.col_comm)
+
+    def apply_grad(
+        self,
+        input: DistMatrix,
+        output_grad: DistMatrix,
+        statistics: DistMatrix,
+        statistics_grad: DistMatrix,
+        input_grad: DistMatrix,
+        scale: DistMatrix | None = None,
+    ) -> None:
+        shards = Shards(input, statistics)
+        dy, dx, size = shards.like_input(output_grad), shards.like_input(input_grad), shards.size
+        weight, (dmean, dvariance) = (
+            shards.per_entry(scale, absent=1),
+            shards.halves(statistics_grad),
+        )
+        shift, slope = (dnnlib.empty(dmean.shape, input.dtype, "C") for _ in range(2))
+
+        def gradient(
+            dy: Any, w: Any, shift: Any, slope: Any, x: Any, high: Any, t: Any, low: Any
+        ) -> Any:
+            return dy * w * t + shift + slope * _normalized(x, high, t, low) if size > 1 else 0.0
+
+        with dnnlib.using(self.backend):
+            dnnlib.entrywise(
+                lambda v, dm, dv: (dm / size, 2 * dv / (size * self._t(v))),
+                *(shards.variance, dmean, dvariance),
+                out=(shift, slope),
+            )
+            dnnlib.entrywise(gradient, dy, weight, shift, slope, *self._normalizing(shards), out=dx)
+
+    def forward(
+        self,
+        input: DistMatrix,
+        statistics: DistMatrix,
+        output: DistMatrix,
+        scale: DistMatrix | None = None,
+        bias: DistMatrix | None = None,
+    ) -> None:
+        shards = Shards(input, statistics, resize=True)
+        output.require_writable("write to")
+        y, affine = shards.like_input(output), (shards.per_entry(scale), shards.per_entry(bias))
+        if shards.can_fuse(y, *affine):
+            arrays = shards.x, *affine, y, shards.mean, shards.variance
+            layer_norm_forward_kernel(self.epsilon, *arrays, backend=self.backend)
+        else:
+            self.calculate_forward_stats(input, statistics)
+            self.apply_normalization(input, statistics, output, scale, bias)
+
+    def backward(
+        self,
+        input: DistMatrix,
+        output_grad: DistMatrix,
+        statistics: DistMatrix,
+        input_grad: DistMatrix,
+        scale: DistMatrix | None = None,
+        scale_grad: DistMatrix | None = None,
+        bias_grad: DistMatrix | None = None,
+    ) -> None:
+        """The last two get this rank's own terms of Σ dy·x̂ and Σ dy, over its samples."""
+        shards = Shards(input, statistics)
+        dy, dx = shards.like_input(output_grad), shards.like_input(input_grad)
+        for gradient in (input_grad, scale_grad, bias_grad):
+            if gradient is not None:
+                gradient.require_writable("write to")
+        weight, dscale, dbias = map(shards.per_entry, (scale, scale_grad, bias_grad))
+        if shards.can_fuse(dx, dy, weight, dscale, dbias):
+            arrays = shards.x, dy, weight, shards.mean, shards.variance, dx, dscale, dbias
+            layer_norm_backward_kernel(self.epsilon, *arrays, backend=self.backend)
+            return
+        with dnnlib.using(self.backend):
+            if dscale is not None:
+                operands = dy, *self._normalizing(shards)
+                dnnlib.reduce(lambda dy, *x: dy * _normalized(*x), *operands, out=dscale)
+            if dbias is not None:
+                dnnlib.reduce(lambda dy: dy, dy, out=dbias)
+        statistics_grad = statistics.like()
+        self.calculate_backward_stats(input, output_grad, statistics, statistics_grad, scale)
+        self.apply_grad(input, output_grad, statistics, statistics_grad, input_grad, scale)
+
+    def _t(self, variance: Any) -> Any:
+        return 1 / fn.sqrt(variance + self.epsilon)
+
+    def _normalizing(self, shards: Shards) -> list[Array]:
+        """The operands of `_normalized`, all in the input's precision."""
+        mean, variance = shards.mean, shards.variance
+        high, t, low = (dnnlib.empty(mean.shape, shards.x.dtype, "C") for _ in range(3))
+        dnnlib.copy(mean, high)
+        dnnlib.entrywise(
+            lambda mu, v, high: (self._t(v), (high - mu) * self._t(v)),
+            *(mean, variance, high),
+            out=(t, low),
+        )
+        return [shards.x, high, t, low]
+
+
+def _normalized(x: Any, high: Any, t: Any, low: Any) -> Any:
+    """x̂. `high` is the mean as x's precision rounds it, and `low` makes up for the rounding."""
+    return (x - high) * t + low

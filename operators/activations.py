@@ -1,0 +1,106 @@
+"""Activation functions that are operators in LBANN. Relu and its kin are layers."""
+
+from __future__ import annotations
+
+import math
+
+from dnnlib import fn
+from dnnlib.expression import Expr
+from operators.operator import Operator
+
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+
+
+class Gelu(Operator):
+    """The tanh form x·(1 + tanh u)/2 = x·σ(2u), where u = √(2/π)·(x + 0.044715·x³)."""
+
+    type = "gaussian error linear unit"
+
+    def forward(self, x: Expr) -> Expr:
+        return x / (1 + fn.exp(x * (-_GELU_LINEAR - _GELU_CUBIC * x * x)))
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        e = fn.exp(-abs(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)))
+        r = 1 / (1 + e)
+        bump = fn.where(e == 0, 0.0, e * r * r * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x))
+        return dy * (fn.where(x < 0, e * r, r) + bump)
+
+
+class Sigmoid(Operator):
+    """σ(x), kept a machine epsilon away from 0 and 1, with no gradient where it is clipped."""
+
+    type = "sigmoid"
+
+    def forward(self, x: Expr) -> Expr:
+        return fn.clip(fn.sigmoid(x), fn.epsilon(x), 1 - fn.epsilon(x))
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        small = fn.sigmoid(-abs(x))
+        return fn.where(small <= fn.epsilon(x), 0.0, dy * small * (1 - small))
+
+
+class LogSigmoid(Operator):
+    type = "log sigmoid"
+
+    def forward(self, x: Expr) -> Expr:
+        return -softplus(-x)
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        return dy * fn.sigmoid(-x)
+
+
+class Softplus(Operator):
+    type = "softplus"
+
+    def forward(self, x: Expr) -> Expr:
+        return softplus(x)
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        return dy * fn.sigmoid(x)
+
+
+class Softsign(Operator):
+    type = "softsign"
+
+    def forward(self, x: Expr) -> Expr:
+        return x / (1 + abs(x))
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        return dy / (1 + abs(x)) ** 2
+
+
+class Selu(Operator):
+    type = "SELU"
+
+    def forward(self, x: Expr) -> Expr:
+        return _SELU_SCALE * fn.where(x > 0, x, _SELU_ALPHA * fn.expm1(x))
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        return dy * _SELU_SCALE * fn.where(x > 0, 1.0, _SELU_ALPHA * fn.exp(x))
+
+
+class Clamp(Operator):
+    """There is no gradient on the bounds."""
+
+    type = "clamp"
+
+    min: float = 0.0
+    max: float = 1.0
+
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        if not self.min <= self.max:
+            raise ValueError(f"Clamp needs min ≤ max, not {self.min} and {self.max}; swap them")
+
+    def forward(self, x: Expr) -> Expr:
+        return fn.clip(x, self.min, self.max)
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        return fn.where((x > self.min) & (x < self.max), dy, 0.0)
+
+
+def softplus(x: Expr) -> Expr:
+    """ln(1 + eˣ), without overflow."""
+    return fn.maximum(x, 0.0) + fn.log1p(fn.exp(-abs(x)))

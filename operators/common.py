@@ -1,0 +1,64 @@
+"""Entry-wise helpers on local matrices, as in LBANN's `operators/math/common.hpp`.
+
+The function is written with `fn`, and returns its results where the header's writes to
+references. It becomes one compiled loop: flat if all matrices are contiguous, column by column
+otherwise, and on threads unless they are small. Dtypes may differ, and an output may be an input.
+Each helper is a profiling region.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import dnnlib
+from dnnlib.expression import Function
+from dnnlib.placeholder import Array, is_array
+
+
+def entrywise_zip_into(function: Function, *inputs: Array, out: Array) -> None:
+    """out = function(a, b), or function(a, b, c) (`EntrywiseZipInto`)."""
+    apply_local("entrywise_zip_into", function, inputs, [out])
+
+
+def apply_binary_backprop_operator(
+    function: Function, x1: Array, x2: Array, dy: Array, dx1: Array, dx2: Array
+) -> None:
+    """dx1, dx2 = function(x1, x2, dy)."""
+    apply_local("apply_binary_backprop_operator", function, [x1, x2, dy], [dx1, dx2])
+
+
+def apply_ternary_backprop_operator(
+    function: Function,
+    x1: Array,
+    x2: Array,
+    x3: Array,
+    dy: Array,
+    dx1: Array,
+    dx2: Array,
+    dx3: Array,
+) -> None:
+    """dx1, dx2, dx3 = function(x1, x2, x3, dy)."""
+    apply_local("apply_ternary_backprop_operator", function, [x1, x2, x3, dy], [dx1, dx2, dx3])
+
+
+def apply_local(
+    name: str, function: Function, inputs: Sequence[Array], outputs: Sequence[Array]
+) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} takes the function first, and then the matrices")
+    for matrix in (matrices := [*inputs, *outputs]):
+        if not is_array(matrix):
+            raise TypeError(
+                f"{name} takes local matrices, not a {type(matrix).__name__}; pass NumPy arrays, "
+                "or the .local of a DistMatrix"
+            )
+    require_same_shapes(name, matrices)
+    with dnnlib.region(name):
+        dnnlib.entrywise(function, *inputs, out=outputs)
+
+
+def require_same_shapes(name: str, matrices: Sequence[Any]) -> None:
+    if len({matrix.shape for matrix in matrices}) > 1:
+        shapes = ", ".join(str(matrix.shape) for matrix in matrices)
+        raise ValueError(f"{name} does not broadcast; give all matrices one shape, not {shapes}")

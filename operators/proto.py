@@ -1,0 +1,71 @@
+"""An operator's stored form: `lbann_data.Operator`, with a `<Name>Operator` in its `Any`.
+
+As in LBANN, a number that a message leaves out is 0, whatever the argument's default.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from google.protobuf import any_pb2
+from google.protobuf.message import DecodeError
+
+from operators.arguments import unknown
+from operators.datatype import DataType, DeviceAllocation, as_datatype
+from operators.operator import Operator
+from operators.schema import Field, argument_fields, message_class, read_fields
+
+_FIELDS = (
+    Field("input_datatype", 1, DataType),
+    Field("output_datatype", 2, DataType),
+    Field("device_allocation", 3, DeviceAllocation),
+    Field("parameters", 4, any_pb2.Any),
+)
+
+
+def operator_message() -> Any:
+    """The message class. Asking also registers the parameters of all operators defined so far."""
+    for kind in Operator.registry.values():
+        with contextlib.suppress(TypeError):  # which is raised if that operator is ever stored
+            _parameters(kind)
+    return message_class("Operator", _FIELDS)
+
+
+def _parameters(kind: type[Operator]) -> Any:
+    fields = argument_fields((kind.stored_as or kind).arguments.values(), all_optional=False)
+    return message_class(f"{kind.__name__}Operator", fields)
+
+
+def to_proto(op: Operator) -> Any:
+    op.check_arguments()
+    if (
+        type(op) is not (known := Operator.registry[name := type(op).__name__])
+        and known.is_built_in()
+    ):
+        raise TypeError(f"a stored {name} would come back as the built-in one; rename your class")
+    message = operator_message()(
+        input_datatype=as_datatype(op.input_type),
+        output_datatype=as_datatype(op.output_type),
+        device_allocation=op.device.upper() if isinstance(op.device, str) else op.device,
+    )
+    message.parameters.Pack(_parameters(type(op))(**op.stored_fields()))
+    return message
+
+
+def from_proto(message: Any) -> Operator:
+    try:
+        message = operator_message().FromString(message) if isinstance(message, bytes) else message
+        name = message.parameters.TypeName().rpartition(".")[2].removesuffix("Operator")
+        if (kind := Operator.registry.get(name)) is None:
+            complaint = unknown("operator", name, Operator.registry)
+            raise ValueError(f"{complaint} (if it is yours, import the module that defines it)")
+        parameters = _parameters(kind).FromString(message.parameters.value)
+    except DecodeError as error:
+        raise ValueError(f"this is not a whole stored operator ({error}); store it again") from None
+    op: Operator = kind.from_stored(**read_fields(parameters))
+    op.input_type = DataType(message.input_datatype) or None
+    op.output_type = DataType(message.output_datatype) or op.input_type
+    op.device = DeviceAllocation(message.device_allocation) or None
+    op.check_arguments()
+    return op

@@ -45,6 +45,11 @@ class Work:
     evidence: Callable | None = None
 
 
+def checked(call, as_matrix):
+    """Work whose evidence is a sample of the matrix `as_matrix(call())`."""
+    return Work(call, lambda: np.asarray(as_matrix(call()))[::37, ::41])
+
+
 @dataclass
 class Result:
     seconds: float

@@ -1,14 +1,15 @@
 """Softmax, layer norm, GELU and a chain of five operators, beside PyTorch, JAX and a plain copy.
 
 Arrays are (samples, features) in C order, which is our features × samples matrix transposed.
-Backward, each contender gets what its forward pass keeps: for the chain, ours and JAX's recompute
-it from x, and PyTorch's reads its stored intermediates.
+A backward pass gets what its forward pass keeps. Ours run as they do in a recorded step.
 """
+
+import itertools
 
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.harness import Contender, Work, compare, fastest, report_ratio
+from benchmarks.harness import Contender, Work, checked, compare, fastest, report_ratio
 
 SMALL, LARGE = (512, 1024), (4096, 4096)
 NAMES = ["softmax", "layer norm", "GELU", "chain"]
@@ -22,16 +23,19 @@ def problem(shape):
     return x, dy, y, *rng.standard_normal((2, shape[1]), np.float32)
 
 
-def checked(call, result):
-    return Work(call, lambda: np.asarray(result(call()))[::37, ::41])
+def recorded_once(call):
+    from dnnlib.recording.program import Program
+    from dnnlib.recording.tape import Recording
+
+    with Recording() as recording:
+        call()
+    return Program(recording)
 
 
 def deuteron_kernel(name, backward, shape, recorded=True):
     import dnnlib
     import operators
     from distmat import MC, MR, STAR, DistMatrix, Grid
-    from dnnlib.recording.program import Program
-    from dnnlib.recording.tape import Recording
     from layers import LayerNormalization
 
     grid, arrays = Grid(), problem(shape)
@@ -40,28 +44,35 @@ def deuteron_kernel(name, backward, shape, recorded=True):
     out, dscale, dbias, stats = x.like(), scale.like(), scale.like(), DistMatrix(grid, (STAR, MR))
     d, norm = dnnlib.get_backend().TensorDescriptor(np.float32, shape), LayerNormalization()
     norm.forward(x, stats, out, scale, bias)
-    chain = [operators.Scale(0.5), operators.AddConstant(0.25), operators.Tanh(), operators.Square()]
+    chain = [
+        operators.Scale(0.5),
+        operators.AddConstant(0.25),
+        operators.Tanh(),
+        operators.Square(),
+    ]
     ops = [operators.Gelu()] if name == "GELU" else [*chain, operators.ConstantSubtract(1)]
 
+    values = [x, *(x.like() for _ in ops[1:])]
+    for k, op in enumerate(ops[:-1]):
+        op.fp_compute([values[k]], [values[k + 1]])
+
     def through_operators():
-        values = [x, *(x.like() for _ in ops[1:]), out]
-        for k, op in enumerate(ops[:-1] if backward else ops):
-            op.fp_compute([values[k]], [values[k + 1]])
-        signals = [out, *(x.like() for _ in ops[1:]), dy] if backward else []
-        for k in reversed(range(len(signals) - 1)):
-            ops[k].bp_compute([values[k]], [signals[k + 1]], [signals[k]])
+        flow = [dy if backward else x, *(x.like() for _ in ops[1:]), out]
+        for k, (source, target) in enumerate(itertools.pairwise(flow)):
+            if backward:
+                ops[-1 - k].bp_compute([values[-1 - k]], [source], [target])
+            else:
+                ops[k].fp_compute([source], [target])
 
     call = {
         ("softmax", False): lambda: dnnlib.softmax_forward(1, d, x.local, 0, d, out.local),
-        ("softmax", True): lambda: dnnlib.softmax_backward(1, d, y.local, d, dy.local, 0, d, out.local),
+        ("softmax", True): lambda: dnnlib.softmax_backward(
+            1, d, y.local, d, dy.local, 0, d, out.local
+        ),
         ("layer norm", False): lambda: norm.forward(x, stats, out, scale, bias),
         ("layer norm", True): lambda: norm.backward(x, dy, stats, out, scale, dscale, dbias),
     }.get((name, backward), through_operators)
-    if recorded:
-        with Recording() as recording:
-            call()
-        call = Program(recording)
-    return checked(call, lambda _: out.local.T)
+    return checked(recorded_once(call) if recorded else call, lambda _: out.local.T)
 
 
 def torch_kernel(name, backward, shape):
@@ -87,7 +98,9 @@ def torch_kernel(name, backward, shape):
         ),
         "layer norm": (  # its out= form computes into a new tensor, and then copies that
             lambda: aten.native_layer_norm(x, width, scale, bias, 1e-5)[0],
-            lambda: aten.native_layer_norm_backward(dy, x, width, mean, rstd, scale, bias, [True] * 3)[0],
+            lambda: aten.native_layer_norm_backward(
+                dy, x, width, mean, rstd, scale, bias, [True] * 3
+            )[0],
         ),
         "GELU": (
             lambda: aten.gelu.out(x, approximate="tanh", out=out),
@@ -103,6 +116,7 @@ def jax_kernel(name, backward, shape):
     import jax.numpy as jnp
 
     x, dy, y, scale, bias = map(peers.jax_placer(1), problem(shape))
+    y = jnp.tanh(0.5 * x + 0.25) if name == "chain" else y
     function = {
         "softmax": lambda x, scale, bias: jax.nn.softmax(x),
         "layer norm": lambda x, scale, bias: jax.nn.standardize(x, epsilon=1e-5) * scale + bias,
@@ -115,6 +129,8 @@ def jax_kernel(name, backward, shape):
             return (function(x, scale, bias),)
         if name == "softmax":
             return (y * (dy - (y * dy).sum(axis=1, keepdims=True)),)
+        if name == "chain":  # y is what it keeps, the tanh
+            return (-dy * y * (1 - y * y),)
         return jax.vjp(function, x, scale, bias)[1](dy)
 
     # Donating the last result is JAX's way to say out=.
@@ -126,13 +142,14 @@ def jax_kernel(name, backward, shape):
     return checked(call, lambda _: np.array(results[0]))
 
 
-def plain_copy(backward, shape):
-    """On all threads. A backward pass moves three arrays where a copy moves two."""
+def plain_copy(name, backward, shape):
+    """As many bytes as our kernel reads and writes, on all threads."""
     import dnnlib
 
-    source, target = (dnnlib.empty((shape[1], shape[0] * (2 + backward) // 2), "f4") for _ in "ab")
+    arrays = 2 if not backward else 4 if name == "chain" else 3
+    source, target = (dnnlib.empty((shape[1], shape[0] * arrays // 2), "f4") for _ in "ab")
     source[...] = 1
-    return Work(lambda: dnnlib.copy(source, target))
+    return Work(recorded_once(lambda: dnnlib.copy(source, target)))
 
 
 def main():
@@ -144,16 +161,17 @@ def main():
                     Contender("Deuteron", deuteron_kernel, options),
                     Contender("PyTorch", torch_kernel, options),
                     Contender("JAX", jax_kernel, options),
+                    Contender("Copy", plain_copy, options),
                 ]
-                if shape == LARGE:
-                    contenders += [Contender("Copy", plain_copy, {"backward": backward, "shape": shape})]
-                elif name != "chain":  # which fuses only in a recording
-                    eager = options | {"recorded": False}
-                    contenders += [Contender("Deuteron, called directly", deuteron_kernel, eager)]
+                if shape == SMALL and name != "chain":  # which fuses only in a recording
+                    direct = options | {"recorded": False}
+                    contenders += [Contender("Deuteron, called directly", deuteron_kernel, direct)]
                 title = f"{name}, {'backward' if backward else 'forward'}, {shape[0]}×{shape[1]}"
                 results = compare(title, contenders, rtol=1e-4, seconds_per_round=0.05)
                 ours = results["Deuteron"].seconds
                 if shape == LARGE:
                     report_ratio("ours / copy", ours / results["Copy"].seconds, at_most=1.5)
                 else:
-                    report_ratio("faster peer / ours", fastest(results, "PyTorch", "JAX") / ours, 1.5)
+                    report_ratio(
+                        "faster peer / ours", fastest(results, "PyTorch", "JAX") / ours, 1.5
+                    )

@@ -3,17 +3,13 @@
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.harness import CORES, Contender, Work, compare, report_ratio
+from benchmarks.harness import CORES, Contender, Work, checked, compare, report_ratio
 
 GEMM_SIZE, MOVE_SIZE = 2048, 4096
 
 
 def matrices(count, n):
     return np.random.default_rng(0).standard_normal((count, n, n), np.float32)
-
-
-def checked(call, gather):
-    return Work(call, lambda: np.asarray(gather(call()))[::37, ::41])
 
 
 def deuteron_gemm():

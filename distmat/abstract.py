@@ -140,6 +140,10 @@ class AbstractDistMatrix:
         """The first global column on this rank."""
         return self.indices[1].start
 
+    def lies_like(self, other: AbstractDistMatrix) -> bool:
+        """Whether the two have the same pair, alignments and root."""
+        return (self._dist, self._align, self._root) == (other._dist, other._align, other._root)
+
     def row_owner(self, i: int) -> int:
         """The rank in `col_comm` that holds row i."""
         return (i + self.col_align) % self.col_stride

@@ -152,10 +152,7 @@ def _local_operands(model: ElementalMatrix, operands: Sequence[Any]) -> list[Any
 def _local(model: ElementalMatrix, matrix: ElementalMatrix) -> Array:
     broadcast = [axis for axis in (0, 1) if matrix.shape[axis] != model.shape[axis]]
     dist = _whole_along(model.dist, broadcast)
-    if matrix.partial is model.partial is STAR and (matrix.dist, matrix.layout) == (
-        dist,
-        model.layout,
-    ):
+    if matrix.partial is model.partial is STAR and dist == model.dist and matrix.lies_like(model):
         return matrix.local
     local = read_proxy(matrix, dist, aligned_with=model).local
     return local if model.participating else local[:0, :0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from dnnlib.descriptor import TensorDescriptor
@@ -51,7 +53,8 @@ class Backend:
         self, dtype: DTypeLike, dims: Sequence[int], strides: Sequence[int] | None = None
     ) -> TensorDescriptor:
         """Describe a tensor. The functions that are given this run on this backend."""
-        return TensorDescriptor(self, dtype, dims, strides)
+        given = None if strides is None else tuple(map(operator.index, strides))
+        return TensorDescriptor(self, np.dtype(dtype), tuple(map(operator.index, dims)), given)
 
     @cached_property
     def fallback(self) -> Backend | None:

@@ -7,10 +7,10 @@ MultiSync of all the arguments.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias, get_args
 
-from dnnlib import softmax
+from dnnlib import shortcut, softmax
 from dnnlib.backend import using
 from dnnlib.descriptor import TensorDescriptor
 from dnnlib.memory import check_writable, overlap, same_view, symbolic
@@ -19,6 +19,7 @@ from dnnlib.softmax import Algorithm
 from dnnlib.sync import MultiSync, SyncInfo, device_of, get_sync_info
 
 Mode: TypeAlias = Literal["instance", "channel"]
+_MODES, _ALGORITHMS = get_args(Mode), get_args(Algorithm)
 
 
 def softmax_forward(
@@ -40,8 +41,13 @@ def softmax_forward(
     _check_choices(mode, alg)
     if is_array(x) and x.size == 0:
         return
-    with _tensors(sync, y=(y_desc, y), x=(x_desc, x)) as (y, x):
-        softmax.forward(x, y, _axes(mode, x), alg, float(alpha), float(beta))
+    alpha, beta = float(alpha), float(beta)
+
+    def work(x: Array, y: Array) -> None:
+        with _tensors(sync, y=(y_desc, y), x=(x_desc, x)) as (y, x):
+            softmax.forward(x, y, _axes(mode, x), alg, alpha, beta)
+
+    _call(work, sync, (x_desc, y_desc), (alpha, beta, mode, alg), (x, y))
 
 
 def softmax_backward(
@@ -61,13 +67,31 @@ def softmax_backward(
     _check_choices(mode, alg)
     if is_array(y) and y.size == 0:
         return
-    with _tensors(sync, dx=(dx_desc, dx), y=(y_desc, y), dy=(dy_desc, dy)) as (dx, y, dy):
-        softmax.backward(y, dy, dx, _axes(mode, y), alg, float(alpha), float(beta))
+    alpha, beta = float(alpha), float(beta)
+
+    def work(y: Array, dy: Array, dx: Array) -> None:
+        with _tensors(sync, dx=(dx_desc, dx), y=(y_desc, y), dy=(dy_desc, dy)) as (dx, y, dy):
+            softmax.backward(y, dy, dx, _axes(mode, y), alg, alpha, beta)
+
+    _call(work, sync, (y_desc, dy_desc, dx_desc), (alpha, beta, mode, alg), (y, dy, dx))
+
+
+def _call(
+    work: Callable[..., None],
+    sync: SyncInfo | None,
+    descriptors: tuple[TensorDescriptor, ...],
+    options: tuple[object, ...],
+    matrices: tuple[Array, ...],
+) -> None:
+    if sync is None and all(isinstance(d, TensorDescriptor) for d in descriptors):
+        shortcut.call((work.__code__, descriptors, options), work, matrices)
+    else:
+        work(*matrices)
 
 
 def _check_choices(mode: str, alg: str) -> None:
-    for name, value, kind in (("mode", mode, Mode), ("alg", alg, Algorithm)):
-        if value not in (choices := get_args(kind)):
+    for name, value, choices in (("mode", mode, _MODES), ("alg", alg, _ALGORITHMS)):
+        if value not in choices:
             raise ValueError(f"softmax has no {name} {value!r}; choose from {', '.join(choices)}")
 
 

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from dnnlib.placeholder import Array, Placeholder, is_array
 
@@ -17,6 +14,7 @@ if TYPE_CHECKING:
     from dnnlib.backend import Backend
 
 
+@dataclass(frozen=True, repr=False)
 class TensorDescriptor:
     """A dtype and `dims`, slowest first, of which the first counts the samples.
 
@@ -25,12 +23,12 @@ class TensorDescriptor:
     Make one with `backend.TensorDescriptor(...)`.
     """
 
-    def __init__(
-        self, backend: Backend, dtype: DTypeLike, dims: Sequence[int], strides: Sequence[int] | None
-    ) -> None:
-        self.backend, self.dtype = backend, np.dtype(dtype)
-        self.dims = tuple(map(operator.index, dims))
-        self._given = None if strides is None else tuple(map(operator.index, strides))
+    backend: Backend
+    dtype: np.dtype[Any]
+    dims: tuple[int, ...]
+    _given: tuple[int, ...] | None
+
+    def __post_init__(self) -> None:
         if self.dtype not in (np.float32, np.float64):
             raise TypeError(f"a tensor holds float32 or float64, not {self.dtype}; convert it")
         if not self.dims or min(self.dims) < 0:

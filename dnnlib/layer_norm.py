@@ -1,7 +1,7 @@
 """Layer normalization of whole, contiguous slices, with both phases of a pass in one kernel.
 
 Arrays are (outer, inner, length). `mean` and `variance` are float64 of length 1. `scale`, `bias`
-and their gradients are (1, 1, length), or None.
+and their gradients are (1, 1, length), or None. No output overlaps another array.
 """
 
 from __future__ import annotations

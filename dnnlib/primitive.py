@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from typing import Any, overload
 
 from dnnlib.backend import Backend, Task, current_backend
 from dnnlib.profiling import region
 from dnnlib.recording.tape import active_recording
+
+tasks_run: ContextVar[list[Task] | None] = ContextVar("tasks run", default=None)
 
 
 class Kernel:
@@ -46,6 +49,8 @@ class Kernel:
             task = self.prepare(arguments, backend)
             with region(self.name):
                 task()
+            if (ran := tasks_run.get()) is not None:
+                ran.append(task)
         else:
             recording.note(self, arguments, current_backend(backend))
 

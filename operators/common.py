@@ -8,11 +8,13 @@ Each helper is a profiling region.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import dnnlib
-from dnnlib.expression import Function
+from dnnlib import shortcut
+from dnnlib.backend import current_backend
+from dnnlib.expression import Function, trace
 from dnnlib.placeholder import Array, is_array
 
 
@@ -43,19 +45,31 @@ def apply_ternary_backprop_operator(
 
 
 def apply_local(
-    name: str, function: Function, inputs: Sequence[Array], outputs: Sequence[Array]
+    name: str,
+    function: Function,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    key: Hashable = None,
 ) -> None:
+    """A `key` vouches that the function is the same whenever the key is, which saves tracing it."""
     if not callable(function):
         raise TypeError(f"{name} takes the function first, and then the matrices")
-    for matrix in (matrices := [*inputs, *outputs]):
-        if not is_array(matrix):
-            raise TypeError(
-                f"{name} takes local matrices, not a {type(matrix).__name__}; pass NumPy arrays, "
-                "or the .local of a DistMatrix"
-            )
-    require_same_shapes(name, matrices)
-    with dnnlib.region(name):
-        dnnlib.entrywise(function, *inputs, out=outputs)
+    if key is None:
+        formula, used = trace(function, [f"input {k}" for k in range(len(inputs))])
+        key = formula, repr(used)  # repr tells 0.0 from -0.0
+
+    def work(*matrices: Array) -> None:
+        for matrix in matrices:
+            if not is_array(matrix):
+                raise TypeError(
+                    f"{name} takes local matrices, not a {type(matrix).__name__}; pass NumPy "
+                    "arrays, or the .local of a DistMatrix"
+                )
+        require_same_shapes(name, matrices)
+        with dnnlib.region(name):
+            dnnlib.entrywise(function, *matrices[: len(inputs)], out=matrices[len(inputs) :])
+
+    shortcut.call((key, len(inputs), current_backend()), work, [*inputs, *outputs])
 
 
 def require_same_shapes(name: str, matrices: Sequence[Any]) -> None:

@@ -6,12 +6,14 @@ import copy
 import enum
 import inspect
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, Self
 
-from distmat import DistMatrix, entrywise_map
+from distmat import STAR, DistMatrix, entrywise_map
 from distmat.redistribution import require_one_grid
-from dnnlib import region
+from dnnlib import region, using
 from dnnlib.expression import trace
+from dnnlib.memory import overlap
 from dnnlib.placeholder import Array
 from operators.arguments import Declared
 from operators.common import apply_local, require_same_shapes
@@ -42,7 +44,7 @@ class Operator(Declared):
                 return dy * s * (1 + self.beta * x * (1 - s))
 
     `backward` takes the inputs and then dy, and returns one gradient for each input. Each is
-    traced and compiled into a single loop, so neither may branch on an entry's value.
+    traced once and compiled into a single loop, so neither may branch on an entry's value.
 
     In a layer, `input_type` and `output_type` default to the layer's data type.
     """
@@ -84,7 +86,8 @@ class Operator(Declared):
 
     @property
     def num_inputs(self) -> int:
-        return len(inspect.signature(self._method("forward")).parameters)
+        forward = self._method("forward")
+        return _num_parameters(getattr(forward, "__func__", forward)) - inspect.ismethod(forward)
 
     @property
     def backprop_requirements(self) -> BackpropRequirements:
@@ -113,13 +116,13 @@ class Operator(Declared):
 
     def fp_compute_local(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         self._check_counts(inputs, outputs)
-        apply_local(self.type, self._method("forward"), inputs, outputs)
+        self._apply_local("forward", inputs, outputs)
 
     def bp_compute_local(
         self, inputs: Sequence[Array], output_grads: Sequence[Array], input_grads: Sequence[Array]
     ) -> None:
         operands = self._for_backprop(inputs, output_grads, input_grads)
-        apply_local(self.type, self._method("backward"), operands, input_grads)
+        self._apply_local("backward", operands, input_grads)
 
     def clone(self) -> Self:
         return copy.copy(self)
@@ -157,10 +160,21 @@ class Operator(Declared):
     def _apply(
         self, method: str, operands: Sequence[DistMatrix], outputs: Sequence[DistMatrix]
     ) -> None:
-        require_one_grid(f"{self.label} (use *_local for arrays)", *operands, *outputs)
-        require_same_shapes(self.label, [*operands, *outputs])
+        matrices, count = [*operands, *outputs], len(operands)
+        require_one_grid(f"{self.label} (use *_local for arrays)", *matrices)
+        require_same_shapes(self.label, matrices)
+        if all(m.lies_like(outputs[0]) and m.partial is STAR and not m.locked for m in matrices):
+            local = [m.local for m in matrices]
+            if not any(overlap(x, y) and x is not y for x in local[:count] for y in local[count:]):
+                with using(outputs[0].backend):
+                    self._apply_local(method, local[:count], local[count:])
+                return
         with region(self.type):
             entrywise_map(self._method(method), *operands, out=outputs)
+
+    def _apply_local(self, method: str, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
+        key: Any = getattr(type(self), method, None), type(self), repr(vars(self))
+        apply_local(self.type, self._method(method), operands, outputs, key)
 
     def _for_backprop(
         self, inputs: Sequence[Any], output_grads: Sequence[Any], input_grads: Sequence[Any]
@@ -188,6 +202,11 @@ class Operator(Declared):
 
     def _accepted_names(self) -> list[str]:
         return [*self.arguments, "input_type", "output_type", "device"]
+
+
+@lru_cache(maxsize=1024)
+def _num_parameters(function: Callable[..., Any]) -> int:
+    return len(inspect.signature(function).parameters)
 
 
 class Stepwise(Operator):

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from dnnlib.backend import Backend
-from dnnlib.onednn import gemm, library
-from dnnlib.product import gemm_kernel
+from dnnlib import kernels
+from dnnlib.backend import Backend, Preparer
+from dnnlib.onednn import gemm, library, softmax
+from dnnlib.primitive import Kernel
 
 
 def load() -> Backend:
     description = f"oneDNN {library.version()} from {library.handle()._name}"
-    return Backend("onednn", "cpu", description, {gemm_kernel: gemm.prepare})
+    preparers: dict[Kernel, Preparer] = {
+        kernels.gemm: gemm.prepare,
+        kernels.softmax_forward: softmax.prepare_forward,
+        kernels.softmax_backward: softmax.prepare_backward,
+    }
+    return Backend("onednn", "cpu", description, preparers)

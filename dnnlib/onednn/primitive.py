@@ -50,7 +50,9 @@ def memory_desc(shape: tuple[int, ...]) -> Handle:
 
 
 def primitive_desc(operation: str, *arguments: Any) -> Handle:
-    return Handle("primitive_desc", f"{operation}_primitive_desc_create", engine(), *arguments, None)
+    return Handle(
+        "primitive_desc", f"{operation}_primitive_desc_create", engine(), *arguments, None
+    )
 
 
 def primitive(description: Handle) -> Handle:
@@ -63,7 +65,9 @@ def bind(work: Handle, arrays: Mapping[int, tuple[Handle, Array]]) -> Task:
         role: Handle("memory", "memory_create", desc, engine(), c_void_p(address(array)))
         for role, (desc, array) in arrays.items()
     }
-    table = (_Argument * len(arrays))(*((role, m._as_parameter_) for role, m in memories.items()))
+    table = (_Argument * len(arrays))(
+        *(_Argument(role, m._as_parameter_) for role, m in memories.items())
+    )
     execute, stream = library.handle().dnnl_primitive_execute, _stream()
 
     def run(keep_alive: object = (arrays, memories)) -> None:

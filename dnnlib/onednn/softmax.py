@@ -1,4 +1,10 @@
-"""Softmax through oneDNN's primitive."""
+"""Softmax through oneDNN's primitive, where that is right and the fastest at hand.
+
+The primitive has no alpha, beta or float64, is very slow on strided arrays, and mishandles NaN
+and slices that are all -inf. On packed float32 its backward pass streams arrays beyond the cache
+a little faster than `openmp`'s. Its forward pass takes twice as long as that, so it serves only
+where Numba is missing.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +12,51 @@ from functools import lru_cache
 
 import numpy as np
 
-from dnnlib.backend import Task
+from dnnlib import kernels
+from dnnlib.backend import Task, get_backend
+from dnnlib.memory import overlap
 from dnnlib.onednn import primitive
 from dnnlib.onednn.primitive import DIFF_DST, DIFF_SRC, DST, FORWARD_TRAINING, SRC, Handle
 from dnnlib.placeholder import Array
 from dnnlib.threads import num_threads
 
 _ACCURATE, _LOG = 0x30000, 0x30001  # from dnnl_types.h
+_BEYOND_THE_CACHE = 2**22  # entries
 
 
 def prepare_forward(alpha: float, x: Array, beta: float, y: Array, alg: str) -> Task | None:
+    if not _takes(alpha, beta, x, y) or overlap(x, y) or _has_openmp():
+        return None
     desc, forward, _ = _primitives(x.shape, alg == "log", num_threads())
-    return primitive.bind(forward, {SRC: (desc, x), DST: (desc, y)})
+    work = primitive.bind(forward, {SRC: (desc, x), DST: (desc, y)})
+
+    def run() -> None:
+        work()
+        if np.isnan(y.max()):
+            kernels.softmax_forward.definition(alpha, x, beta, y, alg)
+
+    return run
 
 
 def prepare_backward(
     alpha: float, y: Array, dy: Array, beta: float, dx: Array, alg: str
 ) -> Task | None:
-    desc, _, backward = _primitives(y.shape, alg == "log", num_threads())
+    if not _takes(alpha, beta, y, dy, dx) or alg == "log" or overlap(y, dx):
+        return None
+    if y.size < _BEYOND_THE_CACHE and _has_openmp():
+        return None
+    desc, _, backward = _primitives(y.shape, False, num_threads())
     return primitive.bind(backward, {DST: (desc, y), DIFF_DST: (desc, dy), DIFF_SRC: (desc, dx)})
+
+
+def _takes(alpha: float, beta: float, *arrays: Array) -> bool:
+    packed = all(x.dtype == np.float32 and x.flags.c_contiguous and x.flags.aligned for x in arrays)
+    return packed and (alpha, beta) == (1, 0)
+
+
+def _has_openmp() -> bool:
+    fallback = get_backend("onednn").fallback
+    return fallback is not None and fallback.name == "openmp"
 
 
 @lru_cache(maxsize=256)

@@ -99,6 +99,11 @@ class LoopNest:
     tiled: bool = False  # whether the innermost loop is cut into tiles, for a transposed stream
 
 
+def has_polynomials(nest: LoopNest) -> bool:
+    polynomials = f"{_VECMATH} {_VECTRIG} power".split()
+    return nest.precision == "float32" and any(op in polynomials for op, _ in nest.formula.steps)
+
+
 def source(nest: LoopNest) -> str:
     """The source of `body(words)`."""
     inner = nest.depth - 1

@@ -16,7 +16,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 
 _PRELUDE = """\
 import math
@@ -33,8 +35,13 @@ _loaded: list[Any] = []  # machine code lives only as long as its Numba object
 
 
 @cache
-def compile_body(source: str) -> Any:
-    """Compile the function `body(words)` that `source` defines, into a ctypes function."""
+def compile_body(source: str, interleaved: bool = False) -> Any:
+    """Compile the function `body(words)` that `source` defines, into a ctypes function.
+
+    A long chain of dependent operations, as in `exp`, runs faster `interleaved` with those of the
+    next few vectors. LLVM does that by itself only for short loops.
+    """
+    source += f"\ninterleave = {_vectors_in_flight() if interleaved else 0}\n"
     name = "deuteron_" + hashlib.sha256((_support_code() + source).encode()).hexdigest()[:24]
     module = sys.modules[name] = types.ModuleType(name)  # Numba's cache looks the module up
     try:
@@ -80,7 +87,20 @@ def _compile_cached(module: types.ModuleType, source: str, folder: Path) -> Any:
 def _compile(module: types.ModuleType, source: str, file: str, cached: bool) -> Any:
     exec(compile(source, file, "exec"), module.__dict__)
     signature = numba.void(numba.types.CPointer(numba.int64))
-    return numba.cfunc(signature, cache=cached, error_model="numpy")(module.body)
+    # Numba has no setting for this, so LLVM's own is changed, while no other thread compiles.
+    with global_compiler_lock:
+        llvm.set_option("", f"-force-vector-interleave={module.interleave}")
+        try:
+            return numba.cfunc(signature, cache=cached, error_model="numpy")(module.body)
+        finally:
+            llvm.set_option("", "-force-vector-interleave=0")
+
+
+@cache
+def _vectors_in_flight() -> int:
+    """As many as the registers hold. AVX2 has 16, and AVX-512 and Arm have 32."""
+    features = llvm.get_host_cpu_features()
+    return 4 if features.get("avx512f") or "avx2" not in features else 2
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ from dnnlib.openmp.scalar import accumulate, fma, inline, like
 from dnnlib.placeholder import Array
 from dnnlib.threads import num_threads
 
+_LONG = 2**14
+
 
 def prepare_forward(
     epsilon: float, x: Array, scale: Array, bias: Array, y: Array, mean: Array, variance: Array
@@ -60,18 +62,31 @@ def _coefficients(model: Any, mean: float, variance: float, epsilon: float) -> t
 
 
 @inline
+def _moments(n: int, x: Any, origin: Any, y: Any) -> tuple[float, float]:
+    """The mean less `origin`, and the variance, summed in the type of `origin`."""
+    first = second = like(origin, 0)
+    for k in range(n):
+        y[k] = x[k]  # so that both arrays stream from memory at once, and the next pass from cache
+        d = x[k] - origin
+        first, second = accumulate(first, d), accumulate(second, d * d)
+    return first / n, abs(second / n - (first / n) ** 2)
+
+
+@inline
 def forward(
     n: int, x: Any, scale: Any, bias: Any, y: Any, mean: Any, variance: Any, epsilon: float
 ) -> None:
-    # Measured from an entry and in float64, the moments do not cancel, so one pass serves.
-    origin, first, second = float64(x[0]), 0.0, 0.0
-    for k in range(n):
-        d = x[k] - origin
-        first, second = accumulate(first, d), accumulate(second, d * d)
-    mean[0], variance[0] = origin + first / n, abs(second / n - (first / n) ** 2)
+    # Moments about an entry cancel only as far as that entry is an outlier. Then they are taken
+    # again in float64, as they are for a slice so long that float32 sums would drift.
+    offset = spread = 0.0
+    if n <= _LONG:
+        offset, spread = _moments(n, x, x[0], y)
+    if not max(offset * offset / 6, 1e-30) < spread < math.inf:
+        offset, spread = _moments(n, x, float64(x[0]), y)
+    mean[0], variance[0] = x[0] + offset, spread
     high, t, low = _coefficients(x[0], mean[0], variance[0], epsilon)
     for k in range(n):
-        result = fma(x[k] - high, t, low)
+        result = fma(y[k] - high, t, low)
         if scale is not None:
             result *= scale[k]
         if bias is not None:
@@ -102,13 +117,13 @@ def backward(
     high, t, low = _coefficients(x[0], mean[0], variance[0], epsilon)
     total = along = like(t, 0)
     for k in range(n):
-        normalized, h = fma(x[k] - high, t, low), _scaled(dy, scale, k)
+        normalized, signal = fma(x[k] - high, t, low), dy[k]
+        dx[k] = h = _scaled(dy, scale, k)
         total, along = accumulate(total, h), accumulate(along, h * normalized)
-    total, along = like(t, total / n), like(t, along / n)
-    for k in range(n):
-        normalized, h, signal = fma(x[k] - high, t, low), _scaled(dy, scale, k), dy[k]
         if dscale is not None:
             dscale[k] = fma(signal, normalized, dscale[k])
         if dbias is not None:
             dbias[k] += signal
-        dx[k] = t * fma(normalized, -along, h - total)
+    slope, shift = like(t, -along / n * t * t), like(t, -(total + along * low) / n * t)
+    for k in range(n):
+        dx[k] = fma(dx[k], t, fma(x[k] - high, slope, shift))

@@ -135,8 +135,10 @@ def _plan(
         reduction=reduction,
         tiled=not reduction and any(_is_transposed(steps) for steps in strides),
     )
-    work = math.prod(shape) * (1 + len(formula.steps) // _SIMPLE_FORMULA)
-    body = compile_body(codegen.source(nest))
+    work = math.prod(shape) * (
+        1 + len(formula.steps) // _SIMPLE_FORMULA + codegen.has_polynomials(nest)
+    )
+    body = compile_body(codegen.source(nest), codegen.has_polynomials(nest))
     return _Plan(body, extents, strides, 0 if shared_loop is None else work)
 
 

@@ -61,6 +61,19 @@ maximum, minimum = _extremum("maximum", "smax"), _extremum("minimum", "smin")
 
 
 @intrinsic
+def larger(typing: Any, x: Any, y: Any) -> Any:
+    """The maximum of two floats in one instruction. With a NaN it is any number."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        call = _call_llvm(builder, "maxnum", args)
+        call.fastmath.add("nnan")
+        call.fastmath.add("nsz")
+        return call
+
+    return x(x, x), emit
+
+
+@intrinsic
 def fma(typing: Any, x: Any, y: Any, z: Any) -> Any:
     """x·y + z in the type of x, as one instruction where the processor has it."""
     return x(x, x, x), lambda context, builder, _, args: _call_llvm(builder, "fmuladd", args)

@@ -77,4 +77,4 @@ def _compile(function: str, streams: tuple[Any, ...], flags: tuple[bool | None, 
         "    i, j = divmod(index, inner)",
         f"    {function}({', '.join(['length', *pointers, *constants])})",
     ]
-    return compile_body("def body(words):\n" + "".join(f"    {line}\n" for line in lines))
+    return compile_body("def body(words):\n" + "".join(f"    {line}\n" for line in lines), True)

@@ -10,7 +10,7 @@ from numba import float32
 from dnnlib.backend import Task
 from dnnlib.memory import same_view
 from dnnlib.openmp import slices, vecmath
-from dnnlib.openmp.scalar import accumulate, inline, is_single, like, maximum, select
+from dnnlib.openmp.scalar import accumulate, inline, is_single, larger, like, select
 from dnnlib.placeholder import Array
 
 _SAFE_SUMS = 1e-18, 1e36  # between these, exp has lost nothing that matters, even in float32
@@ -57,7 +57,7 @@ def forward(
     if not _SAFE_SUMS[0] < s < _SAFE_SUMS[1]:
         m = x[0]
         for k in range(n):
-            m = maximum(m, x[k])
+            m = larger(m, x[k])  # a NaN spoils the sum anyway
         m = select(m == -math.inf, like(m, 0), m)
         s = _sum_of_exps(n, x, m, True, y, keeps)
     s = select(s == 0, like(s, 1), s)

@@ -81,10 +81,9 @@ def exp(x: Any) -> Any:
 
 @inline
 def exp_below_one(x: Any) -> Any:
-    """eˣ for x ≤ 0, with results that would be subnormal set to 0. It has fewer steps."""
-    vanishes = x < float32(-87)
-    n, q = _split_by_ln2(select(vanishes, ZERO, x))
-    scale = select(vanishes, ZERO, _power_of_two(n))
+    """eˣ for x ≤ 0, in fewer steps. From x = −87.7 down it gives 0."""
+    n, q = _split_by_ln2(select(x < float32(-88), float32(-88), x))
+    scale = _power_of_two(n)  # whose bits are those of 0 for n = −127
     return fma(q, scale, scale)
 
 

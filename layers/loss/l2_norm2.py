@@ -26,7 +26,7 @@ class L2Norm2(Layer):
         workspace.align_with(x)
         workspace.resize(1, x.width)
 
-        dnnlib.reduce(lambda x: x * x, x.local, out=workspace.local)
+        self.local_fp_compute(x)
         workspace.allreduce(workspace.redundant_comm)
         copy(workspace, y)
 
@@ -38,6 +38,12 @@ class L2Norm2(Layer):
         workspace.align_with(x)
         copy(dy, workspace)
 
-        dnnlib.entrywise(lambda x, dy: 2 * x * dy, x.local, workspace.local, out=dx.local)
+        self.local_bp_compute(x, dx)
 
         workspace.empty()
+
+    def local_fp_compute(self, x: DistMatrix) -> None:
+        dnnlib.reduce(lambda x: x * x, x.local, out=self.workspace.local)
+
+    def local_bp_compute(self, x: DistMatrix, dx: DistMatrix) -> None:
+        dnnlib.entrywise(lambda x, dy: 2 * x * dy, x.local, self.workspace.local, out=dx.local)

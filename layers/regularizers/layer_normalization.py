@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import dnnlib
 from distmat import DistMatrix
-from dnnlib import Backend, fn
+from dnnlib import Backend, fn, shortcut
 from dnnlib.backend import current_backend
 from dnnlib.layer_norm import layer_norm_backward_kernel, layer_norm_forward_kernel
 from dnnlib.placeholder import Array
+from dnnlib.primitive import Kernel
 from layers.regularizers.norm_shards import Shards
 
 
@@ -155,7 +158,7 @@ class LayerNormalization:
         y, affine = shards.like_input(output), (shards.per_entry(scale), shards.per_entry(bias))
         if shards.can_fuse(y, *affine):
             arrays = shards.x, *affine, y, shards.mean, shards.variance
-            layer_norm_forward_kernel(self.epsilon, *arrays, backend=self.backend)
+            self._run(layer_norm_forward_kernel, arrays)
         else:
             self.calculate_forward_stats(input, statistics)
             self.apply_normalization(input, statistics, output, scale, bias)
@@ -179,7 +182,7 @@ class LayerNormalization:
         weight, dscale, dbias = map(shards.per_entry, (scale, scale_grad, bias_grad))
         if shards.can_fuse(dx, dy, weight, dscale, dbias):
             arrays = shards.x, dy, weight, shards.mean, shards.variance, dx, dscale, dbias
-            layer_norm_backward_kernel(self.epsilon, *arrays, backend=self.backend)
+            self._run(layer_norm_backward_kernel, arrays)
             return
         with dnnlib.using(self.backend):
             if dscale is not None:
@@ -190,6 +193,10 @@ class LayerNormalization:
         statistics_grad = statistics.like()
         self.calculate_backward_stats(input, output_grad, statistics, statistics_grad, scale)
         self.apply_grad(input, output_grad, statistics, statistics_grad, input_grad, scale)
+
+    def _run(self, kernel: Kernel, arrays: Sequence[Array]) -> None:
+        work = partial(kernel, self.epsilon, backend=self.backend)
+        shortcut.call((kernel, self.epsilon, self.backend), work, arrays)
 
     def _t(self, variance: Any) -> Any:
         return 1 / fn.sqrt(variance + self.epsilon)

@@ -9,7 +9,7 @@ import numpy as np
 from distmat import STAR, DistMatrix
 from distmat.distribution import cross_dims, pair_name
 from distmat.redistribution import require_one_grid
-from dnnlib.memory import overlap, same_view
+from dnnlib.memory import overlap
 from dnnlib.placeholder import Array
 
 
@@ -36,8 +36,8 @@ class Shards:
 
     def like_input(self, matrix: DistMatrix) -> Array:
         self._check(matrix, self._input.dist, self._input.shape)
-        shape = matrix.local_width, self._groups, matrix.local_height // self._groups
-        return matrix.local.T.reshape(shape)
+        samples = matrix.local.T
+        return samples.reshape(samples.shape[0], self._groups, samples.shape[1] // self._groups)
 
     def per_entry(self, matrix: DistMatrix | None, absent: float | None = None) -> Any:
         if matrix is None:
@@ -47,9 +47,10 @@ class Shards:
 
     def halves(self, statistics: DistMatrix, resize: bool = False) -> tuple[Array, Array]:
         dist, shape = (STAR, self._input.dist[1]), (2 * self._groups, self._input.width)
-        if resize and statistics.dist == dist and statistics.grid is self._input.grid:
+        if resize and statistics.dist == dist:
+            require_one_grid("layer normalization", self._input, statistics)
             statistics.require_writable("write statistics to")
-            statistics.align_with(self._input)
+            statistics.align_rows(self._input.row_align)
             statistics.resize(*shape)
         self._check(statistics, dist, shape)
         both = statistics.local.T[:, :, None]
@@ -64,7 +65,7 @@ class Shards:
             and self.x.size
             and self.mean.dtype == np.float64
             and all(x.dtype == output.dtype for x in given)
-            and not any(overlap(x, output) and not same_view(x, output) for x in given)
+            and not any(overlap(x, output) for x in given)
         )
 
     def _check(self, matrix: DistMatrix, dist: Any, shape: tuple[int, int]) -> None:

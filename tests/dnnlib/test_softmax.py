@@ -1,10 +1,13 @@
+import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnlib
+from dnnlib.onednn import primitive
 from tests.support.jobs import call
 
 DIMS = (5, 7, 3, 2)
@@ -93,6 +96,34 @@ def test_a_plain_descriptor_follows_the_matrix_and_empty_input_returns_at_once(b
     dnnlib.softmax_forward(1, d, nothing, 0, d, nothing)
     dnnlib.softmax_backward(1, d, nothing, d, nothing, 0, d, frame)
     assert frame.sum() == 2
+
+
+def test_onednns_own_primitive(backend, rng, monkeypatch):
+    """Where it is there, it serves large backward passes, and all that it can without Numba."""
+    monkeypatch.setattr("dnnlib.onednn.softmax._has_openmp", lambda: False)
+    bound, bind = [], primitive.bind
+    monkeypatch.setattr(primitive, "bind", lambda *given: bound.append(1) or bind(*given))
+    monkeypatch.setattr("dnnlib.shortcut._tasks", {})
+    for alg in ("accurate", "log"):
+        test_forward_and_backward(backend, rng, 1, 0, alg, "instance", "packed", "float32")
+        test_masked_entries_and_nan(backend, rng, (3, 4), "F", False, alg)
+    assert len(bound) == 5 * (backend == "onednn")
+
+
+def test_a_repeated_call_sees_new_values_and_keeps_no_array_alive(backend):
+    d = dnnlib.get_backend(backend).TensorDescriptor(np.float64, (1, 2))
+    x, y = np.zeros((2, 1)), np.empty((2, 1))
+    for value, alpha in ((0, 1), (np.log(3), 1), (np.log(3), 2)):
+        x[0] = value
+        dnnlib.softmax_forward(alpha, d, x, 0, d, y)
+        assert_allclose(y, alpha * np.exp(x) / np.exp(x).sum())
+    y.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        dnnlib.softmax_forward(1, d, x, 0, d, y)
+    watched = weakref.ref(x)
+    del x
+    gc.collect()
+    assert watched() is None
 
 
 class Queue(dnnlib.SyncInfo):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import deuteron as lbann
-from distmat import Grid, entrywise_map, partial_sums
+from distmat import DistMatrix, Grid, entrywise_map, partial_sums, trace
 from examples.custom_layer import ParametricRelu
 from operators import Operator, fn
 from tests.support.calculus import numerical_gradient
@@ -203,3 +203,25 @@ def test_dropout_keeps_its_share_and_backprop_uses_the_same_mask():
     kept_next = model.gradients(batch)[1]["x_offset"] != 0
     assert (kept & kept_next).mean() == pytest.approx(0.64, abs=0.015)
     assert_allclose(model.predict(batch, y), 1)
+
+
+def test_l2_norm2_takes_the_headers_steps_in_its_order():
+    def work(grid):
+        layer = lbann.L2Norm2(lbann.Input(data_field="x"), data_layout="model_parallel")
+        layer.setup([(5,)], grid, np.dtype("float64"))
+        steps = []
+        for name in ("empty", "align_with", "resize", "allreduce"):
+            method = getattr(layer.workspace, name)
+            setattr(
+                layer.workspace,
+                name,
+                lambda *a, m=method, **k: steps.append(m.__name__) or m(*a, **k),
+            )
+        x = DistMatrix.from_numpy(np.ones((5, 4)), grid, align=(1, 2))
+        with trace() as traced:
+            layer.fp_compute([x], [y := x.like(shape=(1, 4))])
+        assert steps == ["empty", "align_with", "resize", "allreduce", "empty"]
+        assert [(event.op, event.comm) for event in traced.events] == [("allreduce", "MC")]
+        assert y.to_numpy().tolist() == [[5] * 4]
+
+    on_grid((2, 3), work)

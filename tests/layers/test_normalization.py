@@ -123,3 +123,13 @@ def test_one_entry_gives_zeros_and_mistakes_are_named():
             predict(lbann.LayerNorm, np.ones((2, 3)), grid, "float32", start_dim=1)
 
     on_grid((2, 2), work)
+
+
+@pytest.mark.parametrize("size", [1000, 300_000])
+@pytest.mark.parametrize(("outlier", "unit"), [(1e4, 1), (0, 1e25), (0, 1e-25)])
+def test_outliers_extreme_units_and_long_samples(rng, size, outlier, unit):
+    x = (rng.normal(3, 1, (1, size)) * unit).astype(np.float32)
+    x[0, 0] += outlier
+    wide = x.astype(np.float64)
+    found = predict(lbann.LayerNorm, x, Grid(), "float32", epsilon=0)
+    assert_allclose(found, (wide - wide.mean()) / wide.std(), rtol=2e-6, atol=2e-6)

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import deuteron as lbann
 from distmat import trace
+from dnnlib import pool
 from tests.support import mlp
 from tests.support.calculus import numerical_gradient
-from dnnlib import pool
 from tests.support.grids import on_grid
 
 pytestmark = pytest.mark.usefixtures("reference_backend")

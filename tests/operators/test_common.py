@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from operators import (
+    Scale,
     apply_binary_backprop_operator,
     apply_ternary_backprop_operator,
     entrywise_zip_into,
@@ -58,3 +59,17 @@ def test_mistakes_say_what_to_do_and_write_nothing():
     with pytest.raises(ValueError, match="two outputs overlap"):
         apply_binary_backprop_operator(lambda a, b, dy: (a, b), a, a, a, out[1:], out[:4])
     assert not out.any()
+
+
+def test_a_repeated_call_follows_its_constants_and_the_order_of_its_operands():
+    a, b, out = np.ones((2, 2)), np.full((2, 2), 3.0), np.empty((2, 2))
+    op = Scale()
+    for constant in (0.0, -0.0, 2.0):
+        op.constant = constant
+        op.fp_compute_local([a], [out])
+        assert out.tobytes() == (constant * a).tobytes()
+        entrywise_zip_into(lambda a, b, c=constant: c * a, a, b, out=out)
+        assert out.tobytes() == (constant * a).tobytes()
+    for function in (lambda a, b: a - b, lambda a, b: b - a):
+        entrywise_zip_into(function, a, b, out=out)
+        assert_array_equal(out, function(a, b))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dnnlib.memory import overlaps_itself
 from dnnlib.placeholder import Array, Placeholder, is_array
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class TensorDescriptor:
                 f"the dims {self.dims} and strides {self.strides} reach outside {name}, of shape "
                 f"{matrix.shape}; pass a column-major matrix that holds them all"
             )
-        if is_output and self._overlaps_itself():
+        if is_output and overlaps_itself(self.dims, self.strides):
             raise ValueError(
                 f"the strides {self.strides} make entries of {name} overlap; widen them"
             )
@@ -85,14 +86,6 @@ class TensorDescriptor:
         by_columns = self.dims[0] == 1 or self._in_bytes()[0] == matrix.strides[1]
         fits = sum(reach[1:]) < matrix.shape[0] and self.dims[0] <= matrix.shape[1]
         return bool(matrix.strides[0] == self.dtype.itemsize and by_columns and fits)
-
-    def _overlaps_itself(self) -> bool:
-        reach = 0
-        for stride, extent in sorted(zip(self.strides, self.dims, strict=True)):
-            if extent > 1 and stride <= reach:
-                return True
-            reach += (extent - 1) * stride
-        return False
 
     def __repr__(self) -> str:
         details = f"{self.dtype}, dims={self.dims}, strides={self.strides}"

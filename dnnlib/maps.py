@@ -10,7 +10,7 @@ import numpy as np
 
 from dnnlib.backend import Backend
 from dnnlib.expression import Formula, Function, kind_of, trace, working_precision
-from dnnlib.memory import check_writable, overlap, same_view
+from dnnlib.memory import check_writable, empty, overlap, same_view
 from dnnlib.operations import FLOAT, OPERATIONS, Kind
 from dnnlib.placeholder import Array, is_array
 from dnnlib.primitive import kernel
@@ -21,6 +21,7 @@ REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.m
 MOST_LANES = 4
 """How many arrays that take turns in memory one loop can still walk with vector instructions."""
 
+_LONG_SUM = 4096  # terms
 _WORTH_INTERLEAVING = 2048  # entries
 _IDENTITY = Formula(1, (), (0,))
 
@@ -57,7 +58,8 @@ def reduce(
 ) -> None:
     """out = the sum, max or min of function(*operands) over the axes where `out` has extent 1.
 
-    The function's values are never stored. Reducing nothing gives 0, -inf or inf.
+    The function's values are never stored. Reducing nothing gives 0, -inf or inf. Long sums of
+    float32 are taken in float64.
     """
     if op not in REDUCTIONS:
         raise ValueError(f"unknown reduction {op!r}; choose from {', '.join(REDUCTIONS)}")
@@ -67,9 +69,14 @@ def reduce(
         raise ValueError(f"cannot reduce shape {shape} to {out.shape}; keep reduced axes as 1")
     if any(overlap(x, out) for x in arrays):
         raise ValueError("the output of a reduction overlaps an operand; give it its own array")
-    fill(out, neutral_element(op, out.dtype), backend=backend)
     formula, used = trace(function, operands)
-    reduce_kernel(formula, used, out, op, shape, backend=backend)
+    drifts = op == "sum" and out.dtype == np.float32 and math.prod(shape) > _LONG_SUM * out.size
+    total = empty(out.shape, np.float64, "F" if out.flags.f_contiguous else "C") if drifts else out
+    fill(total, neutral_element(op, out.dtype), backend=backend)
+    precision = working_precision([*used, out])
+    reduce_kernel(formula, used, total, op, shape, precision, backend=backend)
+    if drifts:
+        copy(total, out, backend)
 
 
 def copy(source: Array, target: Array, backend: str | Backend | None = None) -> None:
@@ -138,14 +145,19 @@ def map_kernel(formula: Formula, operands: Sequence[Any], outputs: Sequence[Arra
 
 @kernel(writes="out")
 def reduce_kernel(
-    formula: Formula, operands: Sequence[Any], out: Array, op: Reduction, shape: tuple[int, ...]
+    formula: Formula,
+    operands: Sequence[Any],
+    out: Array,
+    op: Reduction,
+    shape: tuple[int, ...],
+    precision: np.dtype[Any],
 ) -> None:
     if 0 in shape:
         return
     combine = REDUCTIONS[op]
     axes = tuple(axis for axis, extent in enumerate(out.shape) if extent == 1)
     with np.errstate(all="ignore"):
-        (values,) = _evaluate(formula, operands, working_precision([*operands, out]))
+        (values,) = _evaluate(formula, operands, precision)
         values = np.broadcast_to(values, shape).astype(out.dtype, copy=False)
         combine(out, combine.reduce(values, axes, out.dtype, keepdims=True), out=out)
 

@@ -73,7 +73,15 @@ def overlap(a: Array, b: Array) -> bool:
 def check_writable(output: Array, what: str) -> None:
     if not output.flags.writeable:
         raise ValueError(f"{what} is read-only; pass a writable array, such as a copy")
-    if 0 in output.strides and output.size > 1:
-        steps = zip(output.strides, output.shape, strict=True)
-        if any(stride == 0 and n > 1 for stride, n in steps):
-            raise ValueError(f"{what} is a broadcast view whose entries overlap; pass a copy")
+    if not output.flags.forc and overlaps_itself(output.shape, output.strides):
+        raise ValueError(f"the entries of {what} overlap, as in a broadcast view; pass a copy")
+
+
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether some axis steps no further than the faster ones reach."""
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return 0 not in shape
+        reach += (extent - 1) * stride
+    return False

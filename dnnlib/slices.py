@@ -7,11 +7,15 @@ from collections.abc import Sequence
 
 from dnnlib.placeholder import Array
 
+LONGEST = 2**16
+"""Entries in a slice of a fused kernel. A longer one leaves the cache, and float32 sums drift."""
+
 
 def contiguous_slices(arrays: Sequence[Array], axes: Sequence[int]) -> list[Array] | None:
     """Views of shape (outer, inner, length), whose last axis is contiguous and covers `axes`.
 
-    Entries may be reordered within a slice, alike in all arrays. None if the strides forbid it.
+    Entries may be reordered within a slice, alike in all arrays. None if the strides or the
+    length forbid it.
     """
     first = arrays[0]
     order = sorted(range(first.ndim), key=lambda axis: (axis in axes, -abs(first.strides[axis])))
@@ -26,5 +30,7 @@ def contiguous_slices(arrays: Sequence[Array], axes: Sequence[int]) -> list[Arra
     for outer, inner in itertools.pairwise(kept[1:]):
         if any(x.strides[outer] != x.strides[inner] * x.shape[inner] for x in arrays):
             return None
+    if length > LONGEST:
+        return None
     count = first.shape[kept[0]] if kept else 1
     return [x.transpose(order).reshape(count, -1, length) for x in arrays]

@@ -70,7 +70,7 @@ __all__ = [
 _NAMED = {
     name: OperatorLayer.of(kind)
     for name, kind in _operators.Operator.registry.items()
-    if name in _operators.__all__ and kind is not _operators.Stepwise
+    if kind.is_built_in()
 }
 globals().update(_NAMED)
 __all__.extend(_NAMED)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 import zlib
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from google.protobuf import any_pb2
+from google.protobuf import any_pb2, wrappers_pb2
 
 import layers
 from layers.layer import Layer
@@ -16,6 +17,14 @@ from operators import DataType, Operator
 from operators.datatype import as_datatype
 from operators.proto import operator_message
 from operators.schema import Field, argument_fields, message_class
+
+_AXES = ("sample", "depth", "height", "width", "channel", "filter")
+_STRATEGY_KEYS = [f"{axis}_{what}" for axis in _AXES for what in ("groups", "splits")]
+_STRATEGY_KEYS += ["replications", "procs_per_replica"]
+_STRATEGY = tuple(Field(key, number, int) for number, key in enumerate(_STRATEGY_KEYS, 1))
+
+# The arguments that LBANN writes as `name { value: v }`.
+_WRAPPED = {("LayerNorm", "epsilon"): wrappers_pb2.DoubleValue}
 
 _OPTIONS = (
     Field("name", 1, str),
@@ -26,6 +35,7 @@ _OPTIONS = (
     Field("datatype", 6, DataType),
     Field("hint_layer", 10, str),
     Field("data_layout", 11, str),
+    Field("parallel_strategy", 12, message_class("ParallelStrategy", _STRATEGY)),
     Field("custom", 19, any_pb2.Any, oneof="layer_type"),  # a layer of the user's own
 )
 
@@ -54,6 +64,7 @@ def layer_message() -> Any:
 def _arguments(kind: type[Layer]) -> Any:
     """Every field is optional, so that an explicit 0 is not taken for the default."""
     fields = argument_fields(kind.arguments.values(), True, {Operator: operator_message()})
+    fields = tuple(replace(f, kind=_WRAPPED.get((kind.__name__, f.name), f.kind)) for f in fields)
     return message_class(f"{kind.__name__}Arguments", fields)
 
 
@@ -68,11 +79,12 @@ def to_proto(layer: Layer) -> Any:
         datatype=as_datatype(layer.datatype),
         hint_layer=layer.hint_layer and layer.hint_layer.name,
         data_layout=layer.data_layout,
+        parallel_strategy=layer.parallel_strategy or None,
     )
     kind = OperatorLayer if hasattr(layer, "operator_class") else type(layer)
     values = {name: getattr(layer, name) for name in kind.arguments}
     given = {
-        name: [op.to_proto() for op in value] if kind.arguments[name].kind is Operator else value
+        name: _stored(kind, name, value)
         for name, value in values.items()
         if value != kind.arguments[name].default
     }
@@ -81,3 +93,9 @@ def to_proto(layer: Layer) -> Any:
     else:
         message.custom.Pack(_arguments(kind)(**given))
     return message
+
+
+def _stored(kind: type[Layer], name: str, value: Any) -> Any:
+    if kind.arguments[name].kind is Operator:
+        return [op.to_proto() for op in value]
+    return {"value": value} if (kind.__name__, name) in _WRAPPED else value

@@ -17,7 +17,7 @@ from dnnlib.memory import overlap
 from dnnlib.placeholder import Array
 from operators.arguments import Declared
 from operators.common import apply_local, require_same_shapes
-from operators.datatype import as_dtype
+from operators.datatype import DeviceAllocation, as_dtype
 
 
 class BackpropRequirements(enum.IntFlag):
@@ -44,7 +44,7 @@ class Operator(Declared):
                 return dy * s * (1 + self.beta * x * (1 - s))
 
     `backward` takes the inputs and then dy, and returns one gradient for each input. Each is
-    traced once and compiled into a single loop, so neither may branch on an entry's value.
+    traced and compiled into a single loop, so neither may branch on an entry's value.
 
     In a layer, `input_type` and `output_type` default to the layer's data type.
     """
@@ -65,7 +65,8 @@ class Operator(Declared):
         super().__init_subclass__()
         cls.type = vars(cls).get("type", cls.__name__)
         # A user's class does not displace a built-in one, whose stored forms must keep working.
-        if (known := cls.registry.get(cls.__name__)) is None or not known.is_built_in():
+        known = cls.registry.get(cls.__name__)
+        if hasattr(cls, "forward") and (known is None or not known.is_built_in()):
             cls.registry[cls.__name__] = cls
 
     def __init__(
@@ -77,6 +78,8 @@ class Operator(Declared):
         **arguments: Any,
     ) -> None:
         super().__init__(*values, **arguments)
+        if device not in (None, *DeviceAllocation) and str(device).lower() not in ("cpu", "gpu"):
+            raise ValueError(f"{self.label}: device must be 'cpu' or 'gpu', not {device!r}")
         self.input_type, self.device = input_type, device
         self.output_type = input_type if output_type is None else output_type
 
@@ -173,19 +176,24 @@ class Operator(Declared):
             entrywise_map(self._method(method), *operands, out=outputs)
 
     def _apply_local(self, method: str, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
-        key: Any = getattr(type(self), method, None), type(self), repr(vars(self))
+        # A user's method may read anything, so it is traced on every direct call.
+        key: Any = (type(self), method, repr(vars(self))) if self.is_built_in() else None
         apply_local(self.type, self._method(method), operands, outputs, key)
 
     def _for_backprop(
         self, inputs: Sequence[Any], output_grads: Sequence[Any], input_grads: Sequence[Any]
     ) -> list[Any]:
         self._check_counts(input_grads, output_grads)
-        if all(x is None or x.size == 0 for x in inputs) and output_grads[0].size:
+        absent = all(x is None for x in inputs)
+        # LBANN passes empty matrices for the inputs that it has freed.
+        if absent or (output_grads[0].size and all(getattr(x, "size", 1) == 0 for x in inputs)):
             if BackpropRequirements.PREV_ACTIVATIONS in self.backprop_requirements:
                 raise ValueError(f"the backprop of {self.label} reads its inputs; pass them")
             inputs = [*output_grads] * len(input_grads)
-        self._check_counts(inputs or input_grads, output_grads)
-        return [*(inputs or input_grads), *output_grads]
+        self._check_counts(inputs, output_grads)
+        if len(set(map(id, input_grads))) < len(input_grads):
+            raise ValueError(f"two gradients of {self.label} overlap; give each its own matrix")
+        return [*inputs, *output_grads]
 
     def _check_counts(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         are_lists = isinstance(inputs, list | tuple) and isinstance(outputs, list | tuple)

@@ -10,6 +10,7 @@ from typing import Any
 
 from google.protobuf import any_pb2
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from operators.arguments import unknown
 from operators.datatype import DataType, DeviceAllocation, as_datatype
@@ -54,18 +55,36 @@ def to_proto(op: Operator) -> Any:
 
 
 def from_proto(message: Any) -> Operator:
-    try:
-        message = operator_message().FromString(message) if isinstance(message, bytes) else message
-        name = message.parameters.TypeName().rpartition(".")[2].removesuffix("Operator")
-        if (kind := Operator.registry.get(name)) is None:
-            complaint = unknown("operator", name, Operator.registry)
-            raise ValueError(f"{complaint} (if it is yours, import the module that defines it)")
-        parameters = _parameters(kind).FromString(message.parameters.value)
-    except DecodeError as error:
-        raise ValueError(f"this is not a whole stored operator ({error}); store it again") from None
+    if isinstance(message, bytes | bytearray | memoryview):
+        message = _parsed(operator_message(), bytes(message))
+    if not isinstance(message, operator_message()):
+        raise TypeError(f"expected what to_proto or serialize gave, not a {type(message).__name__}")
+    if not (name := message.parameters.TypeName().rpartition(".")[2].removesuffix("Operator")):
+        raise _damaged("it has no parameters")
+    if (kind := Operator.registry.get(name)) is None:
+        complaint = unknown("operator", name, Operator.registry)
+        raise ValueError(f"{complaint} (if it is yours, import the module that defines it)")
+    parameters = _parsed(_parameters(kind), message.parameters.value)
     op: Operator = kind.from_stored(**read_fields(parameters))
-    op.input_type = DataType(message.input_datatype) or None
-    op.output_type = DataType(message.output_datatype) or op.input_type
-    op.device = DeviceAllocation(message.device_allocation) or None
+    try:
+        op.input_type = DataType(message.input_datatype) or None
+        op.output_type = DataType(message.output_datatype) or op.input_type
+        op.device = DeviceAllocation(message.device_allocation) or None
+    except ValueError as error:
+        raise _damaged(error) from None
     op.check_arguments()
     return op
+
+
+def _parsed(kind: Any, data: bytes) -> Any:
+    try:
+        message = kind.FromString(data)
+    except DecodeError as error:
+        raise _damaged(error) from None
+    if len(UnknownFieldSet(message)):
+        raise _damaged(f"it has fields that {kind.DESCRIPTOR.name} does not")
+    return message
+
+
+def _damaged(reason: object) -> ValueError:
+    return ValueError(f"this is not a whole stored operator ({reason}); store it again")

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 
 from dnnlib.expression import Formula
 from dnnlib.openmp.team import HEADER_WORDS
-from dnnlib.operations import FLOAT, Kind
+from dnnlib.operations import FLOAT, INT, Kind
 
 _TEMPLATES = {
     "add": "{} + {}",
@@ -65,6 +65,11 @@ _FLOAT32_TEMPLATES = {
     "power": "vecmath.power({}, {})",
     "epsilon": "real(2.0**-23)",
     "unit_interval": "real(int32(np.uint64({}) >> np.uint64(40))) * real(2.0**-24)",
+}
+# The processor traps on the lowest integer over −1.
+_INTEGER_TEMPLATES = {
+    "floor_divide": "-{0} if {1} == -1 else np.floor_divide({0}, {1})",
+    "remainder": "0 if {1} == -1 else np.remainder({0}, {1})",
 }
 _COMBINE = {"sum": "scalar.accumulate", "max": "scalar.maximum", "min": "scalar.minimum"}
 _TILE = (256, 16)  # few enough rows of a transposed stream that their lines stay in cache
@@ -194,6 +199,8 @@ def _work(nest: LoopNest) -> tuple[list[str], list[str], list[str]]:
     for index, (op, args) in enumerate(nest.formula.steps):
         arguments = list(map(value, args, conversions[index]))
         template = templates.get(op, f"np.{op}({', '.join('{}' for _ in args)})")
+        if conversions[index][-1] == INT:
+            template = _INTEGER_TEMPLATES.get(op, template)
         lines.append(f"v{nest.formula.arity + index} = {template.format(*arguments)}")
     for k, result in zip(nest.outputs, nest.formula.results, strict=True):
         entry, dtype = _entry(nest, k), nest.streams[k].dtype

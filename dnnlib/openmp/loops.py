@@ -42,15 +42,21 @@ class _Plan(NamedTuple):
 
 
 def prepare_map(formula: Formula, operands: Sequence[Any], outputs: Sequence[Array]) -> Task | None:
-    return _prepare(formula, operands, outputs, None, outputs[0].shape)
+    precision = working_precision([*operands, *outputs])
+    return _prepare(formula, operands, outputs, None, outputs[0].shape, precision)
 
 
 def prepare_reduce(
-    formula: Formula, operands: Sequence[Any], out: Array, op: str, shape: tuple[int, ...]
+    formula: Formula,
+    operands: Sequence[Any],
+    out: Array,
+    op: str,
+    shape: tuple[int, ...],
+    precision: np.dtype[Any],
 ) -> Task | None:
     if out.dtype.kind not in "if":
         return None
-    return _prepare(formula, operands, (out,), op, shape)
+    return _prepare(formula, operands, (out,), op, shape, precision)
 
 
 def _prepare(
@@ -59,6 +65,7 @@ def _prepare(
     outputs: Sequence[Array],
     reduction: str | None,
     shape: tuple[int, ...],
+    precision: np.dtype[Any],
 ) -> Task | None:
     if 0 in shape:
         return lambda: None
@@ -80,7 +87,9 @@ def _prepare(
         slots.append((kind, stream))
     geometries = tuple(geometry for _, geometry in streams)
     lanes = _lanes(list(streams))
-    plan = _plan(formula, shape, geometries, lanes, tuple(slots), len(outputs), reduction)
+    plan = _plan(
+        formula, shape, geometries, lanes, tuple(slots), len(outputs), reduction, precision
+    )
     words = list(plan.extents)
     for (start, _), strides in zip(streams, plan.strides, strict=True):
         words += [start, *strides]
@@ -110,6 +119,7 @@ def _plan(
     slots: tuple[tuple[Kind, int | None], ...],
     num_outputs: int,
     reduction: str | None,
+    precision: np.dtype[Any],
 ) -> _Plan:
     extents, strides = _merge_axes(shape, [_broadcast_strides(g, shape) for g in geometries])
     streams = []
@@ -123,10 +133,9 @@ def _plan(
     divisible = [loop for loop, stride in enumerate(strides[0]) if stride]
     long_enough = [loop for loop in divisible if extents[loop] >= 16]
     shared_loop = next(iter(long_enough or divisible), None)
-    arrays = [np.empty((0,) * len(g.shape), g.dtype) for g in geometries]
     nest = codegen.LoopNest(
         formula=formula,
-        precision=working_precision(arrays).name,
+        precision=precision.name,
         depth=len(extents),
         shared_loop=shared_loop,
         streams=tuple(streams),

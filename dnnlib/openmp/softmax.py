@@ -13,7 +13,7 @@ from dnnlib.openmp import slices, vecmath
 from dnnlib.openmp.scalar import accumulate, inline, is_single, larger, like, select
 from dnnlib.placeholder import Array
 
-_SAFE_SUMS = 1e-18, 1e36  # between these, exp has lost nothing that matters, even in float32
+_SAFE_SUMS = 1e-2, 1e36  # between these, exp has lost nothing that matters, even in float32
 
 
 def prepare_forward(alpha: float, x: Array, beta: float, y: Array, alg: str) -> Task | None:

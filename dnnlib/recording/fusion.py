@@ -28,6 +28,8 @@ def fuse_entrywise(calls: Sequence[Call], keep: Iterable[Placeholder]) -> list[C
             steps = merged.arguments["formula"].steps
             if len(merged.arrays()) > _MOST_ARRAYS or len(steps) > _MOST_STEPS:
                 break
+            if working_precision(merged.arrays()) != working_precision(call.arrays()):
+                break  # the only wide arrays were those passed between the two
             call = merged
             fused.pop()
         fused.append(call)

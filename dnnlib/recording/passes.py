@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from dnnlib.expression import trace
+from dnnlib.expression import trace, working_precision
 from dnnlib.maps import map_kernel
 from dnnlib.placeholder import Buffer, Placeholder
 from dnnlib.recording.tape import Call
@@ -69,7 +69,9 @@ def drop_dead_calls(calls: Sequence[Call], keep: Iterable[Placeholder]) -> list[
         if not used and not call.kernel.has_effects:
             continue
         if call.kernel is map_kernel and len(used) < len(call.written()):
-            call = _with_outputs(call, used)
+            fewer = _with_outputs(call, used)
+            if working_precision(fewer.arrays()) == working_precision(call.arrays()):
+                call = fewer
         live.update(array.buffer for array in call.arrays())
         kept.append(call)
     return kept[::-1]

@@ -14,6 +14,7 @@ from distmat import DistMatrix
 from dnnlib import Backend, fn, shortcut
 from dnnlib.backend import current_backend
 from dnnlib.layer_norm import layer_norm_backward_kernel, layer_norm_forward_kernel
+from dnnlib.memory import overlap
 from dnnlib.placeholder import Array
 from dnnlib.primitive import Kernel
 from layers.regularizers.norm_shards import Shards
@@ -180,6 +181,12 @@ class LayerNormalization:
             if gradient is not None:
                 gradient.require_writable("write to")
         weight, dscale, dbias = map(shards.per_entry, (scale, scale_grad, bias_grad))
+        if (
+            dscale is not None
+            and dbias is not None
+            and (scale_grad is bias_grad or overlap(dscale, dbias))
+        ):
+            raise ValueError("scale_grad and bias_grad overlap; give each its own matrix")
         if shards.can_fuse(dx, dy, weight, dscale, dbias):
             arrays = shards.x, dy, weight, shards.mean, shards.variance, dx, dscale, dbias
             self._run(layer_norm_backward_kernel, arrays)

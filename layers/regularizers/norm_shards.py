@@ -11,6 +11,7 @@ from distmat.distribution import cross_dims, pair_name
 from distmat.redistribution import require_one_grid
 from dnnlib.memory import overlap
 from dnnlib.placeholder import Array
+from dnnlib.slices import LONGEST
 
 
 class Shards:
@@ -21,14 +22,16 @@ class Shards:
 
     def __init__(self, input: DistMatrix, statistics: DistMatrix, resize: bool = False) -> None:
         require_one_grid("layer normalization", input, statistics)
-        input.require_summed("normalize")
+        if statistics.dtype.itemsize < input.dtype.itemsize:
+            raise TypeError(f"statistics of {input.dtype} need that precision too; use float64")
         if cross_dims(input.dist):
             raise ValueError(f"cannot normalize {input}; redistribute it, as to [MC,MR]")
         self._input, self._groups = input, max(statistics.height // 2, 1)
-        if self._groups > 1 and (input.height % self._groups or input.col_stride > 1):
+        splits = input.height % self._groups or input.col_stride > 1
+        if (self._groups > 1 and splits) or (statistics.height > 1 and statistics.height % 2):
             raise ValueError(
-                f"{statistics.height} rows of statistics ask for {self._groups} groups, which must "
-                f"divide whole samples, unlike those of {input}; give it 2 rows, or none"
+                f"{statistics.height} rows of statistics do not suit {input}; give it 2 rows, or "
+                "2G for G groups that divide whole samples"
             )
         self.size = input.height // self._groups
         self.x = self.like_input(input)
@@ -61,7 +64,7 @@ class Shards:
         given = [x for x in (self.x, *others) if x is not None]
         return bool(
             self._input.col_stride == 1
-            and self.size > 1
+            and 1 < self.size <= LONGEST
             and self.x.size
             and self.mean.dtype == np.float64
             and all(x.dtype == output.dtype for x in given)
@@ -71,6 +74,7 @@ class Shards:
     def _check(self, matrix: DistMatrix, dist: Any, shape: tuple[int, int]) -> None:
         model = self._input
         require_one_grid("layer normalization", model, matrix)
+        matrix.require_summed("normalize with")
         if matrix.dtype.kind != "f":
             raise TypeError(f"layer normalization needs floats, not {matrix.dtype}; use astype")
         aligns = (matrix.col_align, model.col_align), (matrix.row_align, model.row_align)

@@ -86,6 +86,25 @@ def test_masked_entries_and_nan(backend, rng, shape, order, in_place, alg):
     assert np.isnan(y[:, 2]).all()
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("length", [50_000, 2**21])
+def test_long_slices_do_not_drift(backend, length, order):
+    x = np.full((length, 2), -2.3, np.float32, order=order)
+    x[0] = 0
+    d = dnnlib.get_backend(backend).TensorDescriptor(np.float32, (2, length))
+    dnnlib.softmax_forward(1, d, x, 0, d, x)
+    assert_allclose(x.sum(axis=0, dtype=float), 1, rtol=1e-5)
+
+
+def test_the_fast_algorithm_keeps_small_probabilities(backend):
+    x, d = (
+        np.float32([[-41], [-100], [-120]]),
+        dnnlib.get_backend(backend).TensorDescriptor("f4", (1, 3)),
+    )
+    dnnlib.softmax_forward(1, d, x, 0, d, y := np.empty_like(x), alg="fast")
+    assert_allclose(y, np.exp(x + 41.0), rtol=1e-5)
+
+
 def test_a_plain_descriptor_follows_the_matrix_and_empty_input_returns_at_once(backend):
     make = dnnlib.get_backend(backend).TensorDescriptor
     frame, d = np.zeros((9, 6), order="F"), make(np.float64, (2, 2, 2))

@@ -119,6 +119,15 @@ def test_one_entry_gives_zeros_and_mistakes_are_named():
             norm.calculate_forward_stats(a, DistMatrix(grid))
         with pytest.raises(ValueError, match=r"needs a 1×2 \[MC,MR\]"):
             norm.apply_normalization(a, stats, a.redistribute((MC, MR), align=(1, 0)))
+        with pytest.raises(ValueError, match="5 rows of statistics"):
+            norm.forward(a, stats.like(shape=(5, 2)), y)
+        with pytest.raises(TypeError, match="use float64"):
+            norm.forward(a, stats.like(dtype="f4"), y)
+        with pytest.raises(ValueError, match="overlap"):
+            norm.backward(a, a, stats, dx, None, *[a.like((MC, STAR), (1, 1))] * 2)
+        y.partial = MC
+        with pytest.raises(ValueError, match="partial"):
+            norm.forward(a, stats, y)
         with pytest.raises(ValueError, match="start_dim must lie between -1 and 0"):
             predict(lbann.LayerNorm, np.ones((2, 3)), grid, "float32", start_dim=1)
 

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_allclose, assert_array_equal
 
 from operators import (
@@ -45,6 +46,7 @@ def test_mistakes_say_what_to_do_and_write_nothing():
         "give all matrices one shape": (np.add, a, a[:1], out[:4]),
         "read-only; pass a writable": (np.add, a, a, frozen),
         "pass the very same view": (np.add, a, out[1:], out[:4]),
+        "entries of the output overlap": (np.add, a, a, as_strided(out, (4, 3), (8, 8))),
         "fn.where": (lambda a, b: a if a > b else b, a, a, out[:4]),
         "functions of `fn` in place": (lambda a, b: math.exp(a), a, a, out[:4]),
         "cannot be traced on 2": (lambda a, b: a.sum(), a, a, out[:4]),
@@ -73,3 +75,11 @@ def test_a_repeated_call_follows_its_constants_and_the_order_of_its_operands():
     for function in (lambda a, b: a - b, lambda a, b: b - a):
         entrywise_zip_into(function, a, b, out=out)
         assert_array_equal(out, function(a, b))
+
+
+def test_integer_division_at_its_edges(backend):
+    a, b = np.array([[-(2**63), 7, -7, 7]]), np.array([[-1, 0, 2, -1]])
+    for function in (np.floor_divide, np.remainder):
+        entrywise_zip_into(function, a, b, out=(out := np.empty_like(a)))
+        with np.errstate(all="ignore"):
+            assert_array_equal(out, function(a, b))

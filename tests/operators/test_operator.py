@@ -75,8 +75,12 @@ print(operators.Operator.from_proto(message).description())
 
 def test_damaged_and_unknown_stored_operators_are_explained():
     data = Swish().serialize()
-    with pytest.raises(ValueError, match="not a whole stored operator"):
-        Operator.from_proto(data[:-3])
+    (mistyped := operators.Scale(2).to_proto()).parameters.value = b"\x08\x05"
+    for damaged in (data[:-3], bytearray(), b"\x08\x09" + data, mistyped):
+        with pytest.raises(ValueError, match="not a whole stored operator"):
+            Operator.from_proto(damaged)
+    with pytest.raises(TypeError, match="not a str"):
+        Operator.from_proto("text")
     with pytest.raises(ValueError, match=r"'Swash'.*import the module"):
         Operator.from_proto(data.replace(b"Swish", b"Swash"))
 
@@ -88,7 +92,9 @@ def test_the_proto_form_of_layers():
     assert text == 'name: "n" parents: "s" datatype: DOUBLE l2_norm2 { }'
     (op,) = norm.parents[0].to_proto().operator_layer.ops
     assert Operator.from_proto(op).constant == 2
-    assert lbann.LayerNorm(x, epsilon=0).to_proto().layer_norm.HasField("epsilon")
+    norm = lbann.LayerNorm(x, epsilon=0, parallel_strategy={"depth_groups": 2}).to_proto()
+    assert "layer_norm { epsilon { } }" in text_format.MessageToString(norm, as_one_line=True)
+    assert norm.parallel_strategy.depth_groups == 2
     mine = type("Mine", (lbann.Relu,), {"__annotations__": {"depth": int}})(x, depth=3)
     assert "depth: 3" in text_format.MessageToString(mine.to_proto())
     assert mine.description().endswith("Type: Mine\n  Data layout: data_parallel\n  Depth: 3")
@@ -191,3 +197,34 @@ def test_a_profile_names_layers_regions_and_kernels():
     model.predict(batch, end)
     assert timings.totals() == totals
     assert dnnlib.region("a") is dnnlib.region("b")  # while off, nothing is even made
+
+
+def test_a_direct_call_sees_whatever_a_users_operator_reads_now():
+    class Tempered(Operator):
+        temperature = 1
+
+        def forward(self, x):
+            return x / self.temperature
+
+    x, y = np.ones((2, 1, 1))
+    for Tempered.temperature in (1, 4):
+        Tempered().fp_compute_local([x], [y])
+        assert y == 1 / Tempered.temperature
+
+
+def test_fusion_keeps_the_precision_of_wide_layers():
+    wide = {"constant": 1e8, "datatype": "float64"}
+    x = lbann.Input(data_field="x", dims=3)
+    y = lbann.Scale(lbann.SubtractConstant(lbann.AddConstant(x, **wide), **wide), constant=1)
+    model = lbann.Model(layers=y)
+    model.setup(1, dtype="float32")
+    assert model.predict({"x": [[1, 2, 3]]}, y).tolist() == [[1, 2, 3]]
+
+
+def test_a_rank_without_entries_takes_and_refuses_the_same_calls():
+    dy, da, db = np.empty((3, 3, 0))
+    operators.Add().bp_compute_local([None, None], [dy], [da, db])
+    with pytest.raises(ValueError, match="reads its inputs"):
+        operators.Multiply().bp_compute_local([], [dy], [da, db])
+    with pytest.raises(ValueError, match="overlap"):
+        operators.Add().bp_compute_local([], [dy], [da, da])

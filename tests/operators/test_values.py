@@ -225,7 +225,7 @@ def points(op, rng, dtype):
 
 
 def test_the_table_is_complete_and_each_operator_is_a_layer():
-    built_in = {name for name in operators.__all__ if name in Operator.registry} - {"Stepwise"}
+    built_in = {name for name in operators.__all__ if name in Operator.registry}
     assert set(TABLE) == built_in
     assert all(issubclass(getattr(layers, name), layers.OperatorLayer) for name in TABLE)
 

@@ -6,18 +6,28 @@ from deuteron.callbacks.callback import Callback
 from deuteron.callbacks.reporting import CallbackPrint, CallbackProgressBar
 from deuteron.model import Model
 from deuteron.objective import L2WeightRegularization, LayerTerm, Metric, ObjectiveFunction
-from deuteron.optimizers import SGD, Adam, NoOptimizer, Optimizer
+from deuteron.optimizers import (
+    SGD,
+    AdaGrad,
+    Adam,
+    HypergradientAdam,
+    NoOptimizer,
+    Optimizer,
+    RMSprop,
+)
 from deuteron.trainer import Trainer, run
 from layers import *  # noqa: F403
 from operators import DataType
 
 __all__ = [
     "SGD",
+    "AdaGrad",
     "Adam",
     "Callback",
     "CallbackPrint",
     "CallbackProgressBar",
     "DataType",
+    "HypergradientAdam",
     "L2WeightRegularization",
     "LayerTerm",
     "Metric",
@@ -25,6 +35,7 @@ __all__ = [
     "NoOptimizer",
     "ObjectiveFunction",
     "Optimizer",
+    "RMSprop",
     "Trainer",
     "ops",
     "run",

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 import dnnlib
+from deuteron.callbacks.callback import Callback, recorded_hooks
+from deuteron.compat.options import model_options, refuse_amp
 from deuteron.engine.feed import Batch
 from deuteron.engine.handover import hand_over
 from deuteron.engine.network import Network
 from deuteron.engine.session import Session
 from deuteron.engine.step import Purpose, Results, StepKind
-from deuteron.objective import Metric, ObjectiveFunction, reported_layers
+from deuteron.objective import BaseMetric, Metric, ObjectiveFunction, PythonMetric, reported_layers
 from deuteron.optimizers import Optimizer
 from distmat import Grid
 from distmat.comm.verdict import failing_together
@@ -22,11 +24,8 @@ from dnnlib import Backend
 from layers import Layer, Weights, traverse_layer_graph
 from layers.naming import as_list
 from operators import Operator
-from operators.arguments import Argument, checked_count, unknown
+from operators.arguments import Argument, checked_count
 from operators.datatype import as_dtype
-
-if TYPE_CHECKING:
-    from deuteron.callbacks.callback import Callback
 
 DEFAULT_SEED = 42
 
@@ -45,16 +44,19 @@ class Model:
         layers: Layer | Iterable[Layer] = (),
         weights: Weights | Iterable[Weights] = (),
         objective_function: Any = None,
-        metrics: Metric | Iterable[Metric] = (),
+        metrics: BaseMetric | Iterable[BaseMetric] = (),
         callbacks: Callback | Iterable[Callback] = (),
         name: str | None = None,
+        **lbann_options: Any,
     ) -> None:
+        self.amp = None
+        vars(self).update(model_options(lbann_options))
         self.epochs, self.name = epochs, name or "model0"
         self.objective_function = ObjectiveFunction(objective_function)
-        self.metrics: list[Metric] = as_list(metrics)
+        self.metrics: list[BaseMetric] = as_list(metrics)
         self.callbacks: list[Callback] = as_list(callbacks)
         for metric in self.metrics:
-            if not isinstance(metric, Metric):
+            if not isinstance(metric, Metric | PythonMetric):
                 raise TypeError(
                     f"metrics must be Metric objects, as in Metric(layer), not {metric!r}"
                 )
@@ -79,7 +81,7 @@ class Model:
 
         `input_dims` gives the dims of each data field. The default grid is `Grid.tall()`.
         """
-        self._session = self._new_session(
+        self._session = self.new_session(
             batch_size, input_dims, optimizer, grid, dtype, seed, backend
         )
         self._as_set_up, self.history = self._snapshot(), {}
@@ -92,7 +94,7 @@ class Model:
         current = old.network.grid, old.network.dtype, old.seed, old.backend, self._as_set_up
         if (grid, dtype, seed, backend, self._snapshot()) != current:
             dims = old.network.input_dims
-            new = self._new_session(batch_size, dims, old.optimizer, grid, dtype, seed, backend)
+            new = self.new_session(batch_size, dims, old.optimizer, grid, dtype, seed, backend)
             hand_over(old, new)
             self._session, self._as_set_up = new, self._snapshot()
         self.session.batch_size = max(batch_size, old.batch_size)
@@ -107,7 +109,7 @@ class Model:
             for part in parts
         ]
 
-    def _new_session(
+    def new_session(
         self,
         batch_size: int,
         input_dims: Mapping[str, int | Iterable[int]] | None,
@@ -116,7 +118,10 @@ class Model:
         dtype: DTypeLike,
         seed: int,
         backend: str | Backend | None,
+        one_dtype: bool = False,
     ) -> Session:
+        """A session of this model, which the model itself does not take up."""
+        refuse_amp(self.amp)
         if grid is not None and not isinstance(grid, Grid):
             raise TypeError(f"grid must be a distmat.Grid, such as Grid(height=2), not {grid!r}")
         grid = grid or Grid.tall()
@@ -129,9 +134,12 @@ class Model:
             }
             objective = ObjectiveFunction(self.objective_function)
             with dnnlib.using(backend := dnnlib.get_backend(backend)):
-                network = Network(self.layers, objective, self.metrics, dims, grid, as_dtype(dtype))
+                network = Network(
+                    self.layers, objective, self.metrics, dims, grid, as_dtype(dtype), one_dtype
+                )
             session = Session(network, batch_size, seed, backend)
             session.set_optimizer(optimizer)
+            session.set_hooks(recorded_hooks(self.callbacks))
             session.record(StepKind("train" if session.can_train else "evaluate", batch_size))
         if len(set(seeds := grid.comm.allgather_object(seed))) > 1:
             raise ValueError(f"the ranks' seeds are {seeds}; give them all the same one")
@@ -176,20 +184,27 @@ class Model:
         results = session.run(StepKind(purpose, size), batch)
         return session.statistics(results.totals, size), results
 
-    def predict(self, batch: Batch, layer: Layer | str) -> NDArray[Any]:
-        """A layer's output outside training, as a (B, *dims) array on every rank.
+    def predict(self, batch: Batch, layer: Layer | str, training: bool = False) -> NDArray[Any]:
+        """A layer's output, by default outside training, as a (B, *dims) array on every rank.
 
         The batch may have any size, and needs only the fields that the layer depends on.
         """
         session = self.session
         layer = session.network.find(layer)
         size = session.count_samples(batch, "predict", (layer,))
-        prediction = np.empty((size, *layer.output_dims[0]), layer.dtype)
-        for first in range(0, size, session.batch_size):
+        prediction = np.empty((size, *layer.output_dims[0]), layer.output_dtype)
+        for turn, first in enumerate(range(0, size, session.batch_size)):
             part = prediction[first : first + session.batch_size]
-            (output,) = session.run(StepKind("predict", len(part), (layer,)), batch, first).outputs
+            kind = StepKind("predict", len(part), (layer,), training)
+            output = session.run(kind, batch, first, turn).outputs[layer][0]
             part[...] = output.to_numpy().T.reshape(part.shape)
         return prediction
+
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        """`deuteron.evaluate(self, inputs)`."""
+        from deuteron.experiment import evaluate
+
+        return evaluate(self, inputs, **options)
 
     def get_weights(self) -> dict[str, NDArray[Any]]:
         """A copy of all weights on every rank, by name and in PyTorch's shapes."""
@@ -197,10 +212,7 @@ class Model:
 
     def set_weights(self, arrays: Mapping[str, Any]) -> None:
         """Overwrite the named weights. If any name or shape is wrong, none is changed."""
-        known = self.session.network.weights_by_name
-        for name in arrays:
-            if name not in known:
-                raise ValueError(unknown("weights", name, known))
+        known = {w.name: w for w in self.session.network.find_weights(list(arrays))}
         matrices = {name: known[name].as_matrix(array) for name, array in arrays.items()}
         for name, matrix in matrices.items():
             known[name].values.assign(matrix)

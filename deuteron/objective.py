@@ -68,7 +68,14 @@ class ObjectiveFunction:
             )
 
 
-class Metric:
+class BaseMetric:
+    """A number that is reported for each mini-batch, and averaged over each pass."""
+
+    name: str
+    unit = ""
+
+
+class Metric(BaseMetric):
     """The mean over samples of a layer with one entry. The unit "%" multiplies it by 100."""
 
     def __init__(self, layer: Layer, name: str | None = None, unit: str = "") -> None:
@@ -77,5 +84,15 @@ class Metric:
         self.layer, self.name, self.unit = layer, name or layer.name, unit
 
 
-def reported_layers(terms: Iterable[LayerTerm], metrics: Iterable[Metric]) -> list[Layer]:
-    return [term.layer for term in terms] + [metric.layer for metric in metrics]
+@dataclass
+class PythonMetric(BaseMetric):
+    """Every rank calls `function("trainer0/model0", rank)` of a module. Rank 0's number counts."""
+
+    name: str = "python_metric"
+    module: str = ""
+    module_dir: str = ""
+    function: str = "evaluate"
+
+
+def reported_layers(terms: Iterable[LayerTerm], metrics: Iterable[BaseMetric]) -> list[Layer]:
+    return [term.layer for term in terms] + [m.layer for m in metrics if isinstance(m, Metric)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,9 +61,14 @@ def local_arguments(
 
 def add_up(terms: Sequence[ElementalMatrix], out: ElementalMatrix) -> None:
     """out = the sum of `terms`, in order; zero if there are none."""
+    combine(operator.add, terms or [0], out)
+
+
+def combine(pairwise: Function, terms: Sequence[Any], out: ElementalMatrix) -> None:
+    """out = pairwise(… pairwise(t₁, t₂) …, tₙ), entry by entry."""
 
     def total(*entries: Any) -> Any:
-        return sum(entries[1:], entries[0]) if entries else 0
+        return functools.reduce(pairwise, entries)
 
     entrywise_map(total, *terms[:_TERMS_PER_PASS], out=out)
     for start in range(_TERMS_PER_PASS, len(terms), _TERMS_PER_PASS):

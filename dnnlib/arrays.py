@@ -44,3 +44,9 @@ def take_rows(source: Array, rows: Array, target: Array) -> None:
 @kernel(writes="target")
 def put_rows(source: Array, rows: Array, target: Array) -> None:
     target[rows] = source
+
+
+@kernel(writes="target")
+def add_rows(source: Array, rows: Array, target: Array) -> None:
+    """The adjoint of `take_rows`: a row that is named twice gets both terms."""
+    np.add.at(target, rows, source)

@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 from dnnlib.descriptor import TensorDescriptor
 
 if TYPE_CHECKING:
-    from dnnlib.primitive import Kernel
+    from dnnlib.primitive import Composite, Kernel
 
 Task: TypeAlias = Callable[[], object]
 """A kernel bound to its arrays, with all planning done: calling it does only the work."""
@@ -48,6 +48,7 @@ class Backend:
     device: str
     description: str = field(repr=False)
     preparers: Mapping[Kernel, Preparer] = field(repr=False)
+    lowerings: Mapping[Composite, Callable[..., Any]] = field(default_factory=dict, repr=False)
 
     def TensorDescriptor(
         self, dtype: DTypeLike, dims: Sequence[int], strides: Sequence[int] | None = None

@@ -59,6 +59,26 @@ class Kernel:
         return current_backend(backend).prepare(self, arguments)
 
 
+class Composite:
+    """An operation that is written with primitives, and that a backend may write another way.
+
+    The choice is made when it is called, so a recording sees the steps and their temporaries.
+    """
+
+    def __init__(self, definition: Callable[..., Any]) -> None:
+        self.definition = definition
+        functools.update_wrapper(self, definition)
+
+    def __call__(self, *args: Any) -> Any:
+        backend: Backend | None = current_backend()
+        while backend is not None:
+            lowering = backend.lowerings.get(self)
+            if lowering is not None and (result := lowering(*args)) is not NotImplemented:
+                return result
+            backend = backend.fallback
+        return self.definition(*args)
+
+
 @overload
 def kernel(definition: Callable[..., object], /) -> Kernel: ...
 @overload

@@ -21,9 +21,15 @@ def gemm(
     c: Array,
     backend: str | Backend | None = None,
 ) -> None:
-    """c = alpha·a·b + beta·c. Pass `a.T` for a transpose. With beta = 0, c is never read."""
-    if not a.ndim == b.ndim == 2 or a.shape[1] != b.shape[0] or c.shape != (a.shape[0], b.shape[1]):
+    """c = alpha·a·b + beta·c. Pass `a.T` for a transpose. With beta = 0, c is never read.
+
+    Arrays of three axes are stacks of as many matrices.
+    """
+    alike = a.ndim == b.ndim in (2, 3) and a.shape[:-2] == b.shape[:-2]
+    if not alike or a.shape[-1] != b.shape[-2] or c.shape != (*a.shape[:-1], b.shape[-1]):
         raise ValueError(f"gemm cannot multiply shapes {a.shape} and {b.shape} into {c.shape}")
+    if c.shape[:-2] == (1,):
+        a, b, c = a[0], b[0], c[0]
     if not a.dtype == b.dtype == c.dtype:
         raise TypeError(f"gemm needs one dtype, not {a.dtype}, {b.dtype} and {c.dtype}")
     check_writable(c, "gemm's output")
@@ -49,6 +55,7 @@ class Operand(NamedTuple):
     address: int
     transposed: bool
     leading_dimension: int
+    stack_step: int  # bytes to the next matrix of a stack
 
 
 class RowMajorProduct(NamedTuple):
@@ -64,20 +71,20 @@ class RowMajorProduct(NamedTuple):
 
 def row_major_product(a: Array, b: Array, c: Array) -> RowMajorProduct | None:
     """Describe c = a·b, or else cᵀ = bᵀ·aᵀ, for a BLAS. None if the strides rule both out."""
-    for left, right, result in ((a, b, c), (b.T, a.T, c.T)):
+    for left, right, result in ((a, b, c), (b.mT, a.mT, c.mT)):
         x, y, z = _operand(left), _operand(right), _operand(result)
         if x and y and z and not z.transposed:
-            m, n = result.shape
-            return RowMajorProduct(m, n, left.shape[1], x, y, z)
+            m, n = result.shape[-2:]
+            return RowMajorProduct(m, n, left.shape[-1], x, y, z)
     return None
 
 
 def _operand(matrix: Array) -> Operand | None:
     if not matrix.flags.aligned:
         return None
-    for transposed, view in ((False, matrix), (True, matrix.T)):
-        (rows, cols), (row_step, col_step) = view.shape, view.strides
+    for transposed, view in ((False, matrix), (True, matrix.mT)):
+        (rows, cols), (row_step, col_step) = view.shape[-2:], view.strides[-2:]
         leading = cols if rows == 1 else row_step // view.itemsize
         if (cols == 1 or col_step == view.itemsize) and leading >= cols:
-            return Operand(address(view), transposed, leading)
+            return Operand(address(view), transposed, leading, view.strides[0])
     return None

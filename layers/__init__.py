@@ -1,13 +1,23 @@
 """Which weights, in which layout? LBANN's layers, each written once for every layout.
 
 Reading order: `layer`, `weights`, `initializers`, then `learning.fully_connected` and any other
-family. `graph` walks a graph of layers.
+family; many build on `whole_samples`. `graph` walks a graph of layers.
 """
 
 import operators as _operators
-from layers.activations.relu import Relu
-from layers.activations.softmax import LogSoftmax, Softmax
+from layers.activations.identity import (
+    Dummy,
+    Evaluation,
+    Identity,
+    IdentityZero,
+    Split,
+    StopGradient,
+)
+from layers.activations.relu import Elu, LeakyRelu, Relu
+from layers.activations.softmax import ChannelwiseSoftmax, LogSoftmax, Softmax
 from layers.graph import traverse_layer_graph
+from layers.image.augmentation import CompositeImageTransformation, Cutout, Rotation
+from layers.image.resize import BilinearResize
 from layers.initializers import (
     ConstantInitializer,
     GlorotNormalInitializer,
@@ -18,51 +28,150 @@ from layers.initializers import (
     LeCunNormalInitializer,
     LeCunUniformInitializer,
     NormalInitializer,
+    NumpyInitializer,
     UniformInitializer,
     ValueInitializer,
 )
 from layers.io.input import Input
 from layers.layer import Layer
+from layers.learning.channelwise_fully_connected import ChannelwiseFullyConnected
+from layers.learning.convolution import Convolution, ConvTensorOpsMode, Deconvolution
+from layers.learning.embedding import DistEmbedding, Embedding
 from layers.learning.fully_connected import FullyConnected
-from layers.loss.accuracy import CategoricalAccuracy
+from layers.learning.gru import GRU
+from layers.learning.scale_bias import ChannelwiseScaleBias, EntrywiseScaleBias
+from layers.learning.weights_layer import RowwiseWeightsNorms, WeightsLayer
+from layers.loss.accuracy import CategoricalAccuracy, TopKCategoricalAccuracy
 from layers.loss.cross_entropy import CrossEntropy
+from layers.loss.l1_norm import L1Norm
 from layers.loss.l2_norm2 import L2Norm2
-from layers.loss.mean_error import MeanSquaredError
+from layers.loss.mean_error import MeanAbsoluteError, MeanSquaredError
+from layers.math.covariance import Covariance, Variance
+from layers.math.dft_abs import DFTAbs
+from layers.math.matmul import MatMul
 from layers.operator_layer import OperatorLayer
-from layers.regularizers.dropout import Dropout
-from layers.regularizers.layer_norm import LayerNorm
+from layers.regularizers.batch_normalization import BatchNormalization, EntrywiseBatchNormalization
+from layers.regularizers.dropout import Dropout, SeluDropout
+from layers.regularizers.layer_norm import InstanceNorm, LayerNorm
 from layers.regularizers.layer_normalization import LayerNormalization
-from layers.transform.sums import Sum
-from layers.weights import Weights
+from layers.regularizers.local_response_normalization import LocalResponseNormalization
+from layers.transform.indexing import Crop, Gather, Scatter
+from layers.transform.one_hot import OneHot
+from layers.transform.pieces import Concatenation, Slice
+from layers.transform.pooling import Pooling, Unpooling, Upsample
+from layers.transform.ranking import Argmax, Argmin, InTopK, Sort
+from layers.transform.reductions import (
+    BatchwiseReduceSum,
+    ChannelwiseMean,
+    MultiDimReduction,
+    Reduction,
+)
+from layers.transform.reshaping import Reshape, TensorPermute, Tessellate
+from layers.transform.sources import (
+    Bernoulli,
+    Constant,
+    Gaussian,
+    MiniBatchIndex,
+    MiniBatchSize,
+    Uniform,
+)
+from layers.transform.sums import Hadamard, Sum, WeightedSum
+from layers.weights import ShardingStrategy, Weights
 
 __all__ = [
+    "GRU",
+    "Argmax",
+    "Argmin",
+    "BatchNormalization",
+    "BatchwiseReduceSum",
+    "Bernoulli",
+    "BilinearResize",
     "CategoricalAccuracy",
+    "ChannelwiseFullyConnected",
+    "ChannelwiseMean",
+    "ChannelwiseScaleBias",
+    "ChannelwiseSoftmax",
+    "CompositeImageTransformation",
+    "Concatenation",
+    "Constant",
     "ConstantInitializer",
+    "ConvTensorOpsMode",
+    "Convolution",
+    "Covariance",
+    "Crop",
     "CrossEntropy",
+    "Cutout",
+    "DFTAbs",
+    "Deconvolution",
+    "DistEmbedding",
     "Dropout",
+    "Dummy",
+    "Elu",
+    "Embedding",
+    "EntrywiseBatchNormalization",
+    "EntrywiseScaleBias",
+    "Evaluation",
     "FullyConnected",
+    "Gather",
+    "Gaussian",
     "GlorotNormalInitializer",
     "GlorotUniformInitializer",
+    "Hadamard",
     "HeNormalInitializer",
     "HeUniformInitializer",
+    "Identity",
+    "IdentityZero",
+    "InTopK",
     "Initializer",
     "Input",
+    "InstanceNorm",
+    "L1Norm",
     "L2Norm2",
     "Layer",
     "LayerNorm",
     "LayerNormalization",
     "LeCunNormalInitializer",
     "LeCunUniformInitializer",
+    "LeakyRelu",
+    "LocalResponseNormalization",
     "LogSoftmax",
+    "MatMul",
+    "MeanAbsoluteError",
     "MeanSquaredError",
+    "MiniBatchIndex",
+    "MiniBatchSize",
+    "MultiDimReduction",
     "NormalInitializer",
+    "NumpyInitializer",
+    "OneHot",
     "OperatorLayer",
+    "Pooling",
+    "Reduction",
     "Relu",
+    "Reshape",
+    "Rotation",
+    "RowwiseWeightsNorms",
+    "Scatter",
+    "SeluDropout",
+    "ShardingStrategy",
+    "Slice",
     "Softmax",
+    "Sort",
+    "Split",
+    "StopGradient",
     "Sum",
+    "TensorPermute",
+    "Tessellate",
+    "TopKCategoricalAccuracy",
+    "Uniform",
     "UniformInitializer",
+    "Unpooling",
+    "Upsample",
     "ValueInitializer",
+    "Variance",
+    "WeightedSum",
     "Weights",
+    "WeightsLayer",
     "traverse_layer_graph",
 ]
 

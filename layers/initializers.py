@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import tokenize
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -45,6 +46,25 @@ class ValueInitializer(Initializer):
                 "matrix; give one for each entry, column by column"
             )
         values.assign(given.reshape(values.shape, order="F"))
+
+
+class NumpyInitializer(Initializer):
+    """The floats of a `.npy` file: (height, width) for a matrix, and any shape for a vector."""
+
+    file: str
+
+    def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
+        try:
+            given = np.lib.format.open_memmap(self.file, "r")
+        except (ValueError, EOFError, SyntaxError, tokenize.TokenError) as error:
+            raise ValueError(f"{self.file} is not a whole .npy file ({error})") from None
+        fits = given.size == values.height if values.width == 1 else given.shape == values.shape
+        if not fits or given.dtype.kind != "f":
+            raise ValueError(
+                f"{self.file} holds {given.dtype} of shape {given.shape}; save floats for a "
+                f"{values.height}×{values.width} matrix"
+            )
+        values.assign(given.reshape(values.shape))
 
 
 class UniformInitializer(Initializer):

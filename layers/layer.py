@@ -26,7 +26,8 @@ Matrices: TypeAlias = Sequence[DistMatrix]
 
 LAYOUTS: dict[str, Pair] = {"data_parallel": (STAR, VC), "model_parallel": (MC, MR)}
 
-_OPTIONS = "parents children weights name device data_layout datatype hint_layer parallel_strategy"
+_OPTIONS = "parents children weights name device data_layout datatype hint_layer"
+_OPTIONS += " grid_tag parallel_strategy freeze"
 _STATE = "serial position input_dims output_dims grid dist dtype proxies step wants_gradient label"
 _counter = RankCounter("layer")
 
@@ -37,6 +38,7 @@ class StepContext:
 
     batch_size: int
     training: bool
+    updates: bool  # whether the step may change weights, running statistics included
     seed: int
     number: Array  # a 0-d integer, so that one recording serves every step
 
@@ -58,6 +60,9 @@ class Layer(Declared):
     differentiable = True
     """False for a layer that passes no gradient back, and so needs no `bp_compute`."""
 
+    output_per_child = False
+    """Whether each child has an output of its own. Otherwise all children read the one output."""
+
     global_count = _counter
 
     def __init_subclass__(cls) -> None:
@@ -78,16 +83,20 @@ class Layer(Declared):
         data_layout: str | None = None,
         datatype: Any = None,
         hint_layer: Layer | None = None,
+        grid_tag: int | None = None,
         parallel_strategy: dict[str, int] | None = None,
+        freeze: bool = False,
         **arguments: Any,
     ) -> None:
         self.serial = _counter.advance()
         self.name = name or f"layer{self.serial}"
         self.device, self.data_layout, self.datatype = device, data_layout, datatype
         self.hint_layer, self.parallel_strategy = hint_layer, dict(parallel_strategy or {})
+        self.grid_tag, self.freeze = grid_tag, freeze
         self.parents: list[Layer] = []
         self.children: list[Layer] = []
         self.weights: list[Weights] = []
+        self.parent_outputs: list[int] = []  # which output of each parent it reads, once set up
         self.position = 0  # in the model's order; it keys the layer's random numbers
         super().__init__(**arguments)
         self.add_weights(weights)
@@ -131,8 +140,11 @@ class Layer(Declared):
         """Change this copy's parents for better ones, and return any layers that this adds."""
         return []
 
-    def setup_dims(self) -> Dims:
-        """Check `input_dims`, and return the output's dims. By default all are the same."""
+    def setup_dims(self) -> Dims | list[Dims]:
+        """Check `input_dims`, and return the output's dims. By default all are the same.
+
+        A layer with an `output_per_child` returns a list.
+        """
         return self.common_input_dims()
 
     def whole_axes(self) -> Sequence[int]:
@@ -141,6 +153,9 @@ class Layer(Declared):
 
     def setup_data(self) -> None:
         """Call `declare_weights` for each of the layer's weights, in order."""
+
+    def finish_weights(self) -> None:
+        """Adjust the weights' first values, once their initializers have run."""
 
     def input_dist(self, index: int) -> Pair | None:
         """The distribution that an input arrives in. None takes it as its parent left it."""
@@ -169,6 +184,14 @@ class Layer(Declared):
             raise ValueError(f"its inputs must have the same dims, but it gets {listed}")
         return self.input_dims[0]
 
+    def hinted(self, argument: str) -> Dims:
+        """The dims of the `hint_layer` if there is one, else those that this argument gives."""
+        if self.hint_layer is not None:
+            return self.hint_layer.output_dims[0]
+        if (dims := getattr(self, argument)) in (None, ()):
+            raise ValueError(f"it needs {argument}, or a hint_layer to take its dims from")
+        return tuple(as_list(dims))
+
     def declare_weights(
         self,
         suffix: str,
@@ -178,17 +201,22 @@ class Layer(Declared):
         initializer: Initializer | None = None,
         dist: Pair | None = None,
         fans: tuple[int, int] | None = None,
+        trainable: bool = True,
+        transposed: bool = False,
     ) -> WeightsProxy:
         """The layer's next weights: those the user passed, else new ones named after `suffix`.
 
         They are a prod(rows) × prod(cols) matrix, whose rows are by default spread like the
         layer's features. `initializer` is for new weights, and `fans` are (fan-in, fan-out).
+        Users see an array of the shape rows + cols, or cols + rows if it is `transposed`.
         """
         if len(self.proxies) == len(self.weights):
             self.weights.append(Weights(initializer, name=f"{self.name}_{suffix}"))
         weights, dist = self.weights[len(self.proxies)], dist or (self.dist[0], STAR)
-        weights.declare(WeightsShape(tuple(rows), tuple(cols)), dist, self.dtype, fans)
-        self.proxies.append(WeightsProxy(weights, dist, self.dtype))
+        shape = WeightsShape(tuple(rows), tuple(cols), transposed)
+        weights.declare(shape, dist, self.dtype, fans)
+        weights.trainable &= trainable and not self.freeze
+        self.proxies.append(WeightsProxy(weights, shape, dist, self.dtype, self.dist[1]))
         return self.proxies[-1]
 
     def stand_in(self, kind: type[Layer], suffix: str) -> Layer:
@@ -209,7 +237,8 @@ class Layer(Declared):
         self._check_options()
         self.input_dims, self.grid, self.dtype = input_dims, grid, as_dtype(self.datatype, dtype)
         self.output_dtype = self.dtype
-        self.output_dims = [_checked_dims(self.setup_dims())]
+        dims: Any = self.setup_dims()
+        self.output_dims = list(map(_checked_dims, dims if self.output_per_child else [dims]))
         layout = None if self.whole_axes() else self.data_layout
         self.dist = LAYOUTS[layout or "data_parallel"]
         self.proxies: list[WeightsProxy] = []
@@ -219,6 +248,16 @@ class Layer(Declared):
                 f"it was given {len(self.weights)} weights but uses {len(self.proxies)}; "
                 "pass fewer, or switch on the option that needs them"
             )
+
+    def forget_datatypes(self) -> None:
+        self.datatype = None
+        for weights in self.weights:
+            weights.datatype = None
+
+    @property
+    def learns(self) -> bool:
+        """Whether backprop must reach this layer for the sake of its own weights."""
+        return any(weights.trainable for weights in self.weights)
 
     def enter(self, step: StepContext, wants_gradient: Sequence[bool]) -> None:
         self.step, self.wants_gradient = step, wants_gradient
@@ -240,6 +279,8 @@ class Layer(Declared):
             raise ValueError(unknown("data_layout", self.data_layout, LAYOUTS))
         if str(self.device or "cpu").lower() not in ("cpu", "gpu"):
             raise ValueError(f"device must be 'cpu' or 'gpu', not {self.device!r}")
+        if self.grid_tag or self.parallel_strategy.get("grid_tag"):
+            raise NotImplementedError("sub-grids are not supported; leave grid_tag out")
         if any(count > 1 for count in self.parallel_strategy.values()):
             raise ValueError("splitting a sample with parallel_strategy is not supported; omit it")
         expected, found = self.num_parents, len(self.parents)

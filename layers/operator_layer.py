@@ -19,6 +19,12 @@ class OperatorLayer(Layer):
 
     ops: tuple[Operator, ...]
 
+    _heeds_operator_types = True
+
+    def forget_datatypes(self) -> None:
+        super().forget_datatypes()
+        self._heeds_operator_types = False
+
     def setup_dims(self) -> Dims:
         if len(self.ops) != 1:
             raise ValueError(f"it takes one operator, not {len(self.ops)}; use a layer for each")
@@ -28,8 +34,9 @@ class OperatorLayer(Layer):
             raise ValueError(
                 f"it needs {op.num_inputs} parent layer(s), but has {len(self.parents)}"
             )
-        self.dtype = as_dtype(op.input_type, self.dtype)
-        self.output_dtype = as_dtype(op.output_type, self.dtype)
+        if self._heeds_operator_types:
+            self.dtype = as_dtype(op.input_type, self.dtype)
+            self.output_dtype = as_dtype(op.output_type, self.dtype)
         self.differentiable = not isinstance(op, Stepwise)
         return self.common_input_dims()
 

@@ -1,76 +1,76 @@
-"""A layer's stored form: `lbann_data.Layer`, with a sub-message named after the layer's kind."""
+"""The stored form of layers and initializers: `lbann_data.Layer` and `lbann_data.Initializer`."""
 
 from __future__ import annotations
 
-import re
-import zlib
-from dataclasses import replace
-from functools import cache
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from google.protobuf import any_pb2, wrappers_pb2
+from google.protobuf import wrappers_pb2
 
 import layers
+from layers.initializers import Initializer
 from layers.layer import Layer
+from layers.naming import blaming
 from layers.operator_layer import OperatorLayer
-from operators import DataType, Operator
+from layers.weights import Weights
+from operators import DataType
+from operators.arguments import unknown
 from operators.datatype import as_datatype
-from operators.proto import operator_message
-from operators.schema import Field, argument_fields, message_class
+from operators.family import Family, exported
+from operators.schema import Field, plain_message
 
 _AXES = ("sample", "depth", "height", "width", "channel", "filter")
 _STRATEGY_KEYS = [f"{axis}_{what}" for axis in _AXES for what in ("groups", "splits")]
-_STRATEGY_KEYS += ["replications", "procs_per_replica"]
-_STRATEGY = tuple(Field(key, number, int) for number, key in enumerate(_STRATEGY_KEYS, 1))
+_STRATEGY_KEYS += ["replications", "procs_per_replica", "grid_tag"]
 
-# The arguments that LBANN writes as `name { value: v }`.
-_WRAPPED = {("LayerNorm", "epsilon"): wrappers_pb2.DoubleValue}
+INITIALIZERS = Family(Initializer, exported(Initializer, vars(layers)))
 
-_OPTIONS = (
-    Field("name", 1, str),
-    Field("parents", 2, str, repeated=True),
-    Field("children", 3, str, repeated=True),
-    Field("weights", 4, str, repeated=True),
-    Field("device_allocation", 5, str),
-    Field("datatype", 6, DataType),
-    Field("hint_layer", 10, str),
-    Field("data_layout", 11, str),
-    Field("parallel_strategy", 12, message_class("ParallelStrategy", _STRATEGY)),
-    Field("custom", 19, any_pb2.Any, oneof="layer_type"),  # a layer of the user's own
+LAYERS = Family(
+    Layer,
+    # The layers that are named after operators are stored as OperatorLayer.
+    [kind for kind in exported(Layer, vars(layers)) if not hasattr(kind, "operator_class")],
+    options=(
+        Field("name", 1, str),
+        Field("parents", 2, str, repeated=True),
+        Field("children", 3, str, repeated=True),
+        Field("weights", 4, str, repeated=True),
+        Field("device_allocation", 5, str),
+        Field("datatype", 6, DataType),
+        Field("hint_layer", 10, str),
+        Field("data_layout", 11, str),
+        Field(
+            "parallel_strategy",
+            12,
+            plain_message("ParallelStrategy", **dict.fromkeys(_STRATEGY_KEYS, int)),
+        ),
+        Field("grid_tag", 13, wrappers_pb2.Int64Value),
+        Field("freeze", 14, bool),
+    ),
+    irregular={
+        "MatMul": "matmul",
+        "TensorPermute": "permute",
+        "MultiDimReduction": "multidim_reduction",
+    },
+    wrapped={
+        "Convolution": "groups has_bias",
+        "Deconvolution": "groups has_bias",
+        "ChannelwiseFullyConnected": "bias transpose",
+        "Embedding": "padding_idx",
+        "GRU": "num_layers",
+        "LayerNorm": "epsilon",
+        "InstanceNorm": "epsilon",
+        "Gather": "axis",
+        "Scatter": "axis",
+    },
 )
 
 
-@cache
-def _built_in() -> dict[type[Layer], str]:
-    """Each kind's field name. The layers that are named after operators are stored as those."""
-    kinds = (kind for kind in vars(layers).values() if isinstance(kind, type))
-    return {
-        kind: re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__).lower()
-        for kind in kinds
-        if issubclass(kind, Layer) and kind is not Layer and not hasattr(kind, "operator_class")
-    }
-
-
-@cache
-def layer_message() -> Any:
-    # A number that comes from the name stays the same when kinds are added.
-    kinds = (
-        Field(name, 2**15 + zlib.crc32(name.encode()) % 2**28, _arguments(kind), oneof="layer_type")
-        for kind, name in _built_in().items()
-    )
-    return message_class("Layer", (*_OPTIONS, *kinds))
-
-
-def _arguments(kind: type[Layer]) -> Any:
-    """Every field is optional, so that an explicit 0 is not taken for the default."""
-    fields = argument_fields(kind.arguments.values(), True, {Operator: operator_message()})
-    fields = tuple(replace(f, kind=_WRAPPED.get((kind.__name__, f.name), f.kind)) for f in fields)
-    return message_class(f"{kind.__name__}Arguments", fields)
-
-
 def to_proto(layer: Layer) -> Any:
-    layer.check_arguments()
-    message = layer_message()(
+    return LAYERS.store(
+        layer,
+        OperatorLayer if hasattr(layer, "operator_class") else None,
         name=layer.name,
         parents=[parent.name for parent in layer.parents],
         children=[child.name for child in layer.children],
@@ -80,22 +80,59 @@ def to_proto(layer: Layer) -> Any:
         hint_layer=layer.hint_layer and layer.hint_layer.name,
         data_layout=layer.data_layout,
         parallel_strategy=layer.parallel_strategy or None,
+        grid_tag=None if layer.grid_tag is None else {"value": layer.grid_tag},
+        freeze=layer.freeze,
     )
-    kind = OperatorLayer if hasattr(layer, "operator_class") else type(layer)
-    values = {name: getattr(layer, name) for name in kind.arguments}
-    given = {
-        name: _stored(kind, name, value)
-        for name, value in values.items()
-        if value != kind.arguments[name].default
-    }
-    if kind in _built_in():
-        getattr(message, _built_in()[kind]).CopyFrom(_arguments(kind)(**given))
-    else:
-        message.custom.Pack(_arguments(kind)(**given))
-    return message
 
 
-def _stored(kind: type[Layer], name: str, value: Any) -> Any:
-    if kind.arguments[name].kind is Operator:
-        return [op.to_proto() for op in value]
-    return {"value": value} if (kind.__name__, name) in _WRAPPED else value
+def graph_from_proto(messages: Sequence[Any], weights: Mapping[str, Weights]) -> dict[str, Layer]:
+    """The layers by name. A link may be written at either end, or at both."""
+    graph: dict[str, Layer] = {}
+    for message in messages:
+        with blaming(f'layer "{message.name}"'):
+            layer = _unlinked(message, weights)
+            if graph.setdefault(layer.name, layer) is not layer:
+                raise ValueError("another layer has that name; give each a name of its own")
+    for layer, message in zip(graph.values(), messages, strict=True):
+        with blaming(layer.label):
+            layer.parents = named("layer", message.parents, graph)
+            layer.children = named("layer", message.children, graph)
+            layer.hint_layer = next(iter(named("layer", [message.hint_layer], graph)), None)
+    _complete_links(list(graph.values()))
+    return graph
+
+
+def named(what: str, names: Sequence[str], known: Mapping[str, Any]) -> list[Any]:
+    """One string may hold several names, as in older files."""
+    for name in (names := " ".join(names).split()):
+        if name not in known:
+            raise ValueError(unknown(what, name, known))
+    return [known[name] for name in names]
+
+
+def _unlinked(message: Any, weights: Mapping[str, Weights]) -> Layer:
+    strategy = {field.name: count for field, count in message.parallel_strategy.ListFields()}
+    layer: Layer = LAYERS.restore(
+        message,
+        name=message.name,
+        weights=named("weights", message.weights, weights),
+        device=message.device_allocation or None,
+        datatype=DataType(message.datatype) or None,
+        data_layout=message.data_layout or None,
+        parallel_strategy=strategy,
+        grid_tag=message.grid_tag.value if message.HasField("grid_tag") else None,
+        freeze=message.freeze,
+    )
+    return layer
+
+
+def _complete_links(graph: Sequence[Layer]) -> None:
+    down = Counter((layer, child) for layer in graph for child in layer.children)
+    up = Counter((parent, layer) for layer in graph for parent in layer.parents)
+    for parent, child in (down - up).elements():
+        child.parents.append(parent)
+    for parent, child in (up - down).elements():
+        parent.children.append(child)
+    for previous, layer in itertools.pairwise(graph):
+        if not layer.parents and layer.num_parents != 0:  # LBANN then takes the layer before
+            layer.add_parent(previous)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +13,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 import dnnlib
-from distmat import DistMatrix, Grid, read_proxy
+from distmat import MC, MR, STAR, VC, Dist, DistMatrix, Grid, copy, read_proxy
 from distmat.distribution import Pair
 from distmat.maps import add_up
 from distmat.redistribution import start_copy
+from dnnlib.expression import Function
+from dnnlib.placeholder import Array
 from layers.initializers import ConstantInitializer, Initializer
 from layers.naming import RankCounter, check_name
+from operators.arguments import Argument
 from operators.datatype import as_dtype
 
 _counter = RankCounter("weights")
+
+
+class ShardingStrategy(enum.IntEnum):
+    """Which ranks divide sharded weights: all, or those of a grid column, or of a grid row."""
+
+    FULL = 0
+    GRID_ROWS = 1
+    GRID_COLS = 2
+
+
+_SHARDED = Argument("sharded", bool, default=False)
+_STRATEGY = Argument("sharding_strategy", ShardingStrategy, default=ShardingStrategy.FULL)
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,7 @@ class WeightsShape:
 
     rows: tuple[int, ...]
     cols: tuple[int, ...] = ()
+    transposed: bool = False
 
     @property
     def matrix(self) -> tuple[int, int]:
@@ -36,7 +54,11 @@ class WeightsShape:
     @property
     def dims(self) -> tuple[int, ...]:
         """The shape that users see, which is PyTorch's."""
-        return self.rows + self.cols
+        return self.cols + self.rows if self.transposed else self.rows + self.cols
+
+    def tensor(self, matrix: Array) -> Array:
+        """A view of the whole matrix in that shape."""
+        return (matrix.T if self.transposed else matrix).reshape(self.dims)
 
 
 class Weights:
@@ -44,6 +66,9 @@ class Weights:
 
     The first layer that uses them sets their shape and distribution. Without an initializer they
     start as zeros, and without an optimizer they get the model's.
+
+    `sharded` weights are stored divided among ranks, as their optimizer state is. They are
+    all-gathered for each use, and their gradient is reduce-scattered.
     """
 
     global_count = _counter
@@ -54,8 +79,11 @@ class Weights:
         optimizer: Any = None,
         name: str | None = None,
         datatype: Any = None,
+        sharded: bool | None = None,
+        sharding_strategy: ShardingStrategy | None = None,
     ) -> None:
         self.name = name or f"weights{_counter.advance()}"
+        self.sharded, self.sharding_strategy = sharded, sharding_strategy
         if initializer is not None and not isinstance(initializer, Initializer):
             raise TypeError(
                 f"{self.label} needs an initializer object, such as HeNormalInitializer(), "
@@ -82,6 +110,9 @@ class Weights:
             self.shape, self.dist, self.dtype = shape, dist, as_dtype(self.datatype, dtype)
             self.fans = fans or shape.matrix[::-1]
             self.is_declared = True
+            if _SHARDED.convert(self.sharded):
+                over = (VC, MC, MR)[_STRATEGY.convert(self.sharding_strategy)]
+                self.dist = (over, STAR) if shape.matrix[1] == 1 else (STAR, over)
         elif shape.matrix != self.shape.matrix:
             raise ValueError(
                 f"it needs {self.label} with the dims {list(shape.dims)}, but another layer gave "
@@ -99,7 +130,7 @@ class Weights:
 
     def gathered(self, matrix: DistMatrix) -> NDArray[Any]:
         """The values, or a matrix like them, as a whole array on every rank."""
-        return np.ascontiguousarray(matrix.to_numpy()).reshape(self.shape.dims)
+        return np.ascontiguousarray(self.shape.tensor(matrix.to_numpy()))
 
     def as_matrix(self, array: Any) -> NDArray[Any]:
         """The inverse of `gathered`, which also takes the stored matrix's own shape."""
@@ -112,6 +143,8 @@ class Weights:
                 f"{self.label} need real numbers of shape {self.shape.dims}, not {array.dtype} "
                 f"of shape {array.shape}"
             )
+        if self.shape.transposed and array.shape == self.shape.dims:
+            array = array.reshape(self.shape.matrix[::-1]).T
         matrix: NDArray[Any] = array.reshape(self.shape.matrix)
         return matrix
 
@@ -163,14 +196,21 @@ class WeightsProxy:
     """One layer's access to weights, in its own distribution and dtype (`lbann::WeightsProxy`)."""
 
     weights: Weights
+    shape: WeightsShape
     dist: Pair
     dtype: np.dtype[Any]
+    samples: Dist  # how the layer's samples are spread
 
     @property
     def values(self) -> DistMatrix:
         """For reading. This is a free view unless another layer chose how they are stored."""
         values = read_proxy(self.weights.values, self.dist)
         return values if values.dtype == self.dtype else values.astype(self.dtype)
+
+    @property
+    def tensor(self) -> Array:
+        """The values in the shape that users see, for a layer that holds them whole."""
+        return self.shape.tensor(self.values.local)
 
     @property
     def wants_gradient(self) -> bool:
@@ -180,3 +220,21 @@ class WeightsProxy:
         """Add a term, as a rule partial over whatever split the samples. Do not reduce it."""
         if self.wants_gradient:
             self.weights.add_gradient(term)
+
+    @contextlib.contextmanager
+    def gradient_term(self) -> Iterator[Array]:
+        """A local matrix like that of `values`. Write the sum over this rank's samples into it."""
+        term = self.like_values()
+        yield term.local
+        term.partial = self.samples
+        self.add_gradient(term)
+
+    def update(self, function: Function, *operands: Any) -> None:
+        """values = function(values, *local operands), for weights that have no optimizer."""
+        new = self.like_values()
+        dnnlib.entrywise(function, self.values.local, *operands, out=new.local)
+        copy(new, self.weights.values)
+
+    def like_values(self) -> DistMatrix:
+        grid = self.weights.values.grid
+        return DistMatrix(grid, self.dist, self.dtype, shape=self.shape.matrix, align=(0, 0))

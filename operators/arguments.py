@@ -10,6 +10,7 @@ The constructor, its checks, the description and the stored form all derive from
 from __future__ import annotations
 
 import difflib
+import enum
 import inspect
 import numbers
 import sys
@@ -68,7 +69,9 @@ class Argument:
             value = value.split()
         elif isinstance(value, str) or not isinstance(value, Iterable):
             value = [value]
-        return tuple(map(self._one, value))
+        values = tuple(value)
+        is_plain = not self.choices and set(map(type, values)) <= {self.kind}  # millions, maybe
+        return values if is_plain else tuple(map(self._one, values))
 
     def _one(self, value: Any) -> Any:
         if isinstance(value, np.generic | np.ndarray) and value.size == 1:
@@ -76,6 +79,8 @@ class Argument:
         if self.choices and value not in self.choices:
             choices = ", ".join(map(repr, self.choices))
             raise ValueError(f"{self.name} must be one of {choices}, not {value!r}")
+        if issubclass(self.kind, enum.IntEnum) and value in list(self.kind):
+            return self.kind(value)
         if self.kind is float and isinstance(value, numbers.Real):
             return float(value)
         if self.kind is bool and isinstance(value, int) and value in (0, 1):
@@ -101,7 +106,9 @@ class Declared:
         bases = [base for base in reversed(cls.__bases__) if issubclass(base, Declared)]
         declared = {name: argument for base in bases for name, argument in base.arguments.items()}
         for name, hint in inspect.get_annotations(cls).items():
-            if not name.startswith("_") and "ClassVar" not in str(hint):
+            if "ClassVar" in str(hint):
+                declared.pop(name, None)
+            elif not name.startswith("_"):
                 declared[name] = Argument.from_hint(name, _resolved(hint, cls))
         cls.arguments = {
             name: replace(arg, default=getattr(cls, name, None), required=not hasattr(cls, name))

@@ -56,7 +56,7 @@ def to_proto(op: Operator) -> Any:
 
 def from_proto(message: Any) -> Operator:
     if isinstance(message, bytes | bytearray | memoryview):
-        message = _parsed(operator_message(), bytes(message))
+        message = parsed(operator_message(), bytes(message))
     if not isinstance(message, operator_message()):
         raise TypeError(f"expected what to_proto or serialize gave, not a {type(message).__name__}")
     if not (name := message.parameters.TypeName().rpartition(".")[2].removesuffix("Operator")):
@@ -64,7 +64,7 @@ def from_proto(message: Any) -> Operator:
     if (kind := Operator.registry.get(name)) is None:
         complaint = unknown("operator", name, Operator.registry)
         raise ValueError(f"{complaint} (if it is yours, import the module that defines it)")
-    parameters = _parsed(_parameters(kind), message.parameters.value)
+    parameters = parsed(_parameters(kind), message.parameters.value)
     op: Operator = kind.from_stored(**read_fields(parameters))
     try:
         op.input_type = DataType(message.input_datatype) or None
@@ -76,7 +76,7 @@ def from_proto(message: Any) -> Operator:
     return op
 
 
-def _parsed(kind: Any, data: bytes) -> Any:
+def parsed(kind: Any, data: bytes) -> Any:
     try:
         message = kind.FromString(data)
     except DecodeError as error:
@@ -87,4 +87,4 @@ def _parsed(kind: Any, data: bytes) -> Any:
 
 
 def _damaged(reason: object) -> ValueError:
-    return ValueError(f"this is not a whole stored operator ({reason}); store it again")
+    return ValueError(f"this is not a whole stored operator or class ({reason}); store it again")

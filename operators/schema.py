@@ -49,7 +49,7 @@ def argument_fields(
     fields = []
     for number, a in enumerate(arguments, 1):
         kind = (kinds or {}).get(a.kind, a.kind)
-        if kind not in _SCALARS and not hasattr(kind, "DESCRIPTOR"):
+        if not (kind in _SCALARS or hasattr(kind, "DESCRIPTOR") or issubclass(kind, enum.IntEnum)):
             raise TypeError(
                 f"the argument {a.name} cannot be stored; declare it as bool, int, float, str, "
                 "or a tuple of one of these"
@@ -91,6 +91,15 @@ def message_class(name: str, fields: tuple[Field, ...]) -> Any:
             "other arguments, rename it or restart Python"
         ) from None
     return message_factory.GetMessageClass(added.message_types_by_name[name])
+
+
+def plain_message(name: str, /, **kinds: Any) -> Any:
+    """A message whose fields are numbered in this order. A kind in a list is repeated."""
+    fields = (
+        Field(field, number, *((kind[0], True) if isinstance(kind, list) else (kind,)))
+        for number, (field, kind) in enumerate(kinds.items(), 1)
+    )
+    return message_class(name, tuple(fields))
 
 
 def read_fields(message: Any) -> dict[str, Any]:

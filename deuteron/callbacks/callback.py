@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from operators.arguments import Declared
+from deuteron.engine.step import Hooks
+from operators.arguments import Declared, Names, unknown
 
 if TYPE_CHECKING:
+    from deuteron.engine.sweep import Sweep
     from deuteron.trainer import Run
+
+MODE_NAMES = {"train": "training", "validate": "validation", "test": "testing"}
+_MODES = {name: mode for mode, noun in MODE_NAMES.items() for name in (mode, noun)}
 
 
 class Callback(Declared):
-    """Override any of the hooks. Each runs on every rank, so it may communicate."""
+    """Override any of the hooks. Each runs on every rank, so it may communicate.
+
+    The two that take a `Sweep` are recorded into the step as a layer's code is, and so are part
+    of `Model.train_step` too.
+    """
 
     def setup(self, run: Run) -> None:
         """The model is set up, and nothing has run yet."""
@@ -42,3 +52,40 @@ class Callback(Declared):
         """Before each mini-batch of a validation or test."""
 
     def on_batch_evaluate_end(self, run: Run) -> None: ...
+
+    def on_resumable(self, run: Run) -> None:
+        """Every hook of a step, or of an epoch and its validation, has run."""
+
+    def on_forward_prop_end(self, sweep: Sweep) -> None: ...
+
+    def on_backward_prop_end(self, sweep: Sweep) -> None:
+        """All gradients are complete, but for the L2 terms, and no weights have been updated."""
+
+
+class ModalCallback(Callback):
+    """One that acts in its `execution_modes` only, or in all if there are none."""
+
+    execution_modes: Names = ()
+
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        for mode in self.execution_modes:
+            if mode not in _MODES:
+                raise ValueError(f"{self.label}: {unknown('execution mode', mode, _MODES)}")
+
+    def acts_in(self, run: Run) -> bool:
+        return not self.execution_modes or run.mode in map(_MODES.get, self.execution_modes)
+
+
+def recorded_hooks(callbacks: Sequence[Any]) -> Hooks:
+    """Checks the callbacks, and returns the recorded hooks that they override."""
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise TypeError(f"callbacks must be objects like CallbackPrint(), not {callback!r}")
+        callback.check_arguments()
+
+    def overriding(hook: str) -> tuple[Any, ...]:
+        default = getattr(Callback, hook)
+        return tuple(getattr(c, hook) for c in callbacks if getattr(type(c), hook) is not default)
+
+    return Hooks(overriding("on_forward_prop_end"), overriding("on_backward_prop_end"))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from deuteron.objective import (
+    BaseMetric,
     L2WeightRegularization,
     LayerTerm,
     Metric,
@@ -24,7 +25,7 @@ from layers.layer import Dims
 from layers.naming import blaming
 from operators.arguments import unknown
 
-Named = TypeVar("Named", Layer, Weights, Metric)
+Named = TypeVar("Named", Layer, Weights, BaseMetric)
 
 
 class Source(NamedTuple):
@@ -45,18 +46,27 @@ class Network:
         self,
         layers: Iterable[Layer],
         objective: ObjectiveFunction,
-        metrics: Sequence[Metric],
+        all_metrics: Sequence[BaseMetric],
         input_dims: Mapping[str, Dims],
         grid: Grid,
         dtype: np.dtype[Any],
+        one_dtype: bool = False,
     ) -> None:
+        """With `one_dtype`, layers and weights lose any data type of their own."""
         self.grid, self.dtype, self.input_dims = grid, dtype, dict(input_dims)
-        terms = objective.layer_terms
+        terms, metrics = objective.layer_terms, [m for m in all_metrics if isinstance(m, Metric)]
         originals = in_model_order(reported_layers(terms, metrics), layers)
         self._copies = _private_copies(originals)
-        copies: list[Layer] = [self._copies[layer] for layer in originals]
-        self.layers = [layer for copy in copies for layer in (*copy.rewrite(), copy)]
-        self.sources = {layer: [Source(p, 0) for p in layer.parents] for layer in self.layers}
+        self.users_layers: list[Layer] = [self._copies[layer] for layer in originals]
+        self.layers: list[Layer] = []
+        for layer in self.users_layers:
+            if one_dtype:
+                layer.forget_datatypes()
+            with blaming(layer.label):
+                self.layers += [*layer.rewrite(), layer]
+        self.sources = {
+            layer: list(map(Source, layer.parents, layer.parent_outputs)) for layer in self.layers
+        }
         for layer in self.layers:
             with blaming(layer.label):
                 if isinstance(layer, Input):
@@ -71,7 +81,7 @@ class Network:
 
         self.terms = [LayerTerm(self._scalar(t.layer, "the objective"), t.scale) for t in terms]
         self.metrics = [Metric(self._scalar(m.layer, "a metric"), m.name, m.unit) for m in metrics]
-        _by_name("metrics", self.metrics, reserved="objective")
+        _by_name("metrics", all_metrics, reserved="objective")
         self.reported = reported_layers(self.terms, self.metrics)
         self.l2_scales = self._l2_scales(objective)
 
@@ -88,6 +98,13 @@ class Network:
         if layer_or_name not in self.layer_by_name:
             raise ValueError(unknown("layer", layer_or_name, self.layer_by_name))
         return self.layer_by_name[layer_or_name]
+
+    def find_weights(self, names: Sequence[str]) -> list[Weights]:
+        """Those with these names, or all if there are none."""
+        for name in names:
+            if name not in self.weights_by_name:
+                raise ValueError(unknown("weights", name, self.weights_by_name))
+        return [self.weights_by_name[name] for name in dict.fromkeys(names or self.weights_by_name)]
 
     def needed_for(self, targets: Iterable[Layer]) -> list[Layer]:
         needed = set(after_dependencies(targets, lambda layer: layer.parents))
@@ -129,8 +146,16 @@ def _private_copies(originals: Sequence[Layer]) -> dict[Any, Any]:
     """A copy of each layer and weights object, linked like the originals."""
     copies: dict[Any, Any] = {w: copy.copy(w) for layer in originals for w in layer.weights}
     copies |= {layer: copy.copy(layer) for layer in originals}
+    outputs: dict[tuple[Layer, Layer], deque[int]] = defaultdict(deque)
+    for parent in (layer for layer in originals if layer.output_per_child):
+        for index, child in enumerate(parent.children):
+            outputs[parent, child].append(index)
     for position, original in enumerate(originals):
         layer = copies[original]
+        layer.parent_outputs = [
+            outputs[parent, original].popleft() if parent.output_per_child else 0
+            for parent in original.parents
+        ]
         layer.position = position
         layer.parents = [copies[parent] for parent in original.parents]
         layer.children = [copies.get(child, child) for child in original.children]

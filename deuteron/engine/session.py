@@ -10,7 +10,16 @@ import numpy as np
 import dnnlib
 from deuteron.engine.feed import Batch, count_samples
 from deuteron.engine.network import Network
-from deuteron.engine.step import Machinery, Purpose, Results, Step, StepKind, new_step, targets
+from deuteron.engine.step import (
+    Hooks,
+    Machinery,
+    Purpose,
+    Results,
+    Step,
+    StepKind,
+    new_step,
+    targets,
+)
 from deuteron.optimizers import NoOptimizer, Optimizer, OptimizerState
 from distmat.comm.verdict import failing_together
 from dnnlib import Backend
@@ -43,6 +52,8 @@ class Session:
                 with blaming(weights.label):
                     weights.allocate(network.grid)
                     weights.initialize(seed, _WEIGHTS_STREAM, position)
+            for layer in network.layers:
+                layer.finish_weights()
 
     def set_optimizer(self, default: Optimizer | None) -> None:
         """Weights whose optimizer keeps its class keep their state.
@@ -66,6 +77,11 @@ class Session:
             self.optimizers[weights] = state
         self._steps.clear()
 
+    def set_hooks(self, hooks: Hooks) -> None:
+        if hooks != self._machinery.hooks:
+            self._machinery.hooks = hooks
+            self._steps.clear()
+
     @property
     def can_train(self) -> bool:
         return all(w in self.optimizers for w in self.network.weights if w.trainable)
@@ -85,19 +101,25 @@ class Session:
         size = count_samples(batch, self._inputs(purpose, outputs), self.network.input_dims)
         return self.batch_size if size is None else size
 
-    def run(self, kind: StepKind, batch: Batch, first: int = 0) -> Results:
-        """One step on `kind.batch_size` samples of a checked batch, from sample `first` on."""
+    def run(self, kind: StepKind, batch: Batch, first: int = 0, turn: int = 0) -> Results:
+        """One step on `kind.batch_size` samples of a checked batch, from sample `first` on.
+
+        Between two training steps, each `turn` has random numbers of its own.
+        """
         if kind not in self._steps:
             with failing_together(self.network.grid.comm):
                 self.record(kind)
         step = self.record(kind)
         step.load(batch, first)
-        self._step_number[()] = self.steps_done
-        if kind.purpose == "train":
-            self.steps_done += 1
-            for state in self.optimizers.values():
-                state.advance()
-        return step.run()
+        self._step_number[()] = self.steps_done + (turn << 36)
+        updated = self.optimizers.values() if kind.purpose == "train" else ()
+        for state in updated:
+            state.prepare()
+        results = step.run()
+        self.steps_done += kind.purpose == "train"
+        for state in updated:
+            state.steps += 1
+        return results
 
     def statistics(self, totals: Array, batch_size: int) -> dict[str, float]:
         """The objective and each metric, as means over the mini-batch."""

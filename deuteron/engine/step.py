@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import dnnlib
@@ -17,7 +18,7 @@ from dnnlib import Backend
 from dnnlib.placeholder import Array
 from dnnlib.recording.placement import Arena
 from dnnlib.recording.program import Program
-from dnnlib.recording.tape import Recording
+from dnnlib.recording.tape import Recording, labelled
 from layers import Layer, Weights
 from layers.layer import StepContext
 
@@ -30,14 +31,23 @@ class StepKind(NamedTuple):
     purpose: Purpose
     batch_size: int
     outputs: tuple[Layer, ...] = ()
+    training: bool | None = None  # by default, whether the purpose involves backprop
+    keeps_gradients: bool = False  # of a training step, as backprop gives them
 
 
 class Results(NamedTuple):
     """What a step leaves behind, until the model's next step."""
 
     totals: Array | None
-    outputs: list[DistMatrix]
+    outputs: dict[Layer, list[DistMatrix]]
     gradients: dict[Weights, DistMatrix]
+
+
+class Hooks(NamedTuple):
+    """Code that is recorded into each step of training or evaluation, after one of its passes."""
+
+    forward: tuple[Callable[[Sweep], None], ...] = ()
+    backward: tuple[Callable[[Sweep], None], ...] = ()
 
 
 @dataclass
@@ -50,6 +60,7 @@ class Machinery:
     step_number: Array
     optimizers: Mapping[Weights, OptimizerState]
     arena: Arena
+    hooks: Hooks = field(default_factory=Hooks)
 
 
 def targets(network: Network, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Layer]:
@@ -74,21 +85,41 @@ class Step:
             return self._perform(self._sweep)
 
     def _new_sweep(self) -> Sweep:
-        shared, (purpose, batch_size, outputs) = self.machinery, self.kind
-        training = purpose in ("train", "gradients")
-        context = StepContext(batch_size, training, shared.seed, shared.step_number)
+        shared, (purpose, batch_size, outputs, training, _) = self.machinery, self.kind
+        training = purpose in ("train", "gradients") if training is None else training
+        updates = purpose == "train"
+        context = StepContext(batch_size, training, updates, shared.seed, shared.step_number)
         return Sweep(shared.network, context, targets(shared.network, purpose, outputs))
 
     def _perform(self, sweep: Sweep) -> Results:
-        purpose, optimizers = self.kind.purpose, self.machinery.optimizers
-        gradients: dict[Weights, DistMatrix] = {}
+        purpose = self.kind.purpose
         sweep.forward()
+        for hook in self.machinery.hooks.forward if purpose in ("train", "evaluate") else ():
+            hook(sweep)
         totals = None if purpose == "predict" else sweep.totals()
-        if purpose == "train":
-            sweep.backward(lambda weights, gradient: optimizers[weights].update(gradient))
-        elif purpose == "gradients":
-            sweep.backward(gradients.__setitem__)
-        return Results(totals, [sweep.outputs[layer][0] for layer in self.kind.outputs], gradients)
+        gradients = self._train(sweep) if purpose == "train" else {}
+        if purpose == "gradients":
+            sweep.backward(sweep.gradients.__setitem__)
+            gradients = {w: sweep.with_penalty(w, g) for w, g in sweep.gradients.items()}
+        return Results(
+            totals, {layer: sweep.outputs[layer] for layer in self.kind.outputs}, gradients
+        )
+
+    def _train(self, sweep: Sweep) -> dict[Weights, DistMatrix]:
+        def update(weights: Weights, gradient: DistMatrix) -> None:
+            with labelled(weights.name):
+                self.machinery.optimizers[weights].update(sweep.with_penalty(weights, gradient))
+
+        if not (self.machinery.hooks.backward or self.kind.keeps_gradients):
+            sweep.backward(update)
+            return {}
+        sweep.backward(sweep.gradients.__setitem__)
+        kept = dict(sweep.gradients) if self.kind.keeps_gradients else {}
+        for hook in self.machinery.hooks.backward:
+            hook(sweep)
+        for weights, gradient in sweep.gradients.items():
+            update(weights, gradient)
+        return kept
 
 
 class RecordedStep(Step):
@@ -114,7 +145,7 @@ class RecordedStep(Step):
 
     def _bind(self) -> Program:
         fed, (totals, outputs, gradients) = self._sweep.fed, self._results
-        kept = [matrix.local for matrix in (*outputs, *gradients.values())]
+        kept = [matrix.local for matrix in itertools.chain(*outputs.values(), gradients.values())]
         kept += [] if totals is None else [totals]
         inputs = [matrix.local for matrix in fed.values()]
         program = Program(self.recording, inputs, kept, self.machinery.arena)
@@ -124,7 +155,8 @@ class RecordedStep(Step):
 
         self._inlets = [Inlet(layer.data_field, real(matrix)) for layer, matrix in fed.items()]
         gradients = {weights: real(gradient) for weights, gradient in gradients.items()}
-        self._results = Results(program.array(totals), list(map(real, outputs)), gradients)
+        outputs = {layer: list(map(real, matrices)) for layer, matrices in outputs.items()}
+        self._results = Results(program.array(totals), outputs, gradients)
         return program
 
 

@@ -24,7 +24,8 @@ from layers.naming import blaming
 class Sweep:
     """Calls the layers that `targets` need. Inside a recording, this is what gets recorded.
 
-    `fed` holds the outputs of the Input layers, for the caller to fill.
+    `fed` holds the outputs of the Input layers, for the caller to fill. A callback's recorded hooks
+    may read `outputs` and `error_signals` by layer, and replace `gradients` by weights.
     """
 
     def __init__(self, network: Network, context: StepContext, targets: Sequence[Layer]) -> None:
@@ -32,6 +33,8 @@ class Sweep:
         self.layers = network.needed_for(targets)
         self.outputs = {layer: layer.new_outputs(context.batch_size) for layer in self.layers}
         self.fed = {x: self.outputs[x][0] for x in self.layers if isinstance(x, Input)}
+        self.error_signals: dict[Layer, list[DistMatrix]] = {}
+        self.gradients: dict[Weights, DistMatrix] = {}
         self._inputs: dict[Layer, list[DistMatrix]] = {}
         self._delivered: dict[tuple[Source, Pair | None, object], DistMatrix] = {}
         self._wants_gradient: set[Layer] = set()
@@ -39,7 +42,7 @@ class Sweep:
     def forward(self) -> None:
         for layer in self.layers:
             wanted = [parent in self._wants_gradient for parent in layer.parents]
-            if layer.differentiable and (any(wanted) or any(w.trainable for w in layer.weights)):
+            if layer.differentiable and (any(wanted) or layer.learns):
                 self._wants_gradient.add(layer)
             with _running(layer):
                 layer.enter(self.context, wanted)
@@ -94,7 +97,8 @@ class Sweep:
 
         def finish(weights: Weights, wait: Callable[[], DistMatrix]) -> None:
             with labelled(weights.name):
-                use(weights, self._with_penalty(weights, wait()))
+                gradient = wait()
+            use(weights, gradient)
 
         for layer in reversed(self.layers):
             self._backprop(layer, signals)
@@ -128,13 +132,17 @@ class Sweep:
         with _running(layer):
             output_grads = list(map(_total, arrived, outputs))
             input_grads = [x.like() for x in self._inputs[layer]]
-            due = list(itertools.compress(input_grads, layer.wants_gradient))
+            due = self.error_signals[layer] = list(
+                itertools.compress(input_grads, layer.wants_gradient)
+            )
             with _writing(due, "bp_compute leaves the gradient of an input unwritten"):
                 layer.bp_compute(self._inputs[layer], output_grads, input_grads)
-        for source, gradient in zip(self.network.sources[layer], input_grads, strict=True):
+        sources = itertools.compress(self.network.sources[layer], layer.wants_gradient)
+        for source, gradient in zip(sources, due, strict=True):
             signals[source].append(gradient)
 
-    def _with_penalty(self, weights: Weights, gradient: DistMatrix) -> DistMatrix:
+    def with_penalty(self, weights: Weights, gradient: DistMatrix) -> DistMatrix:
+        """The gradient, with that of the objective's L2 terms added."""
         if (scale := self.network.l2_scales.get(weights)) is None:
             return gradient
         total = gradient.like()

@@ -39,6 +39,15 @@ def announced_job() -> Job | None:
     return None
 
 
+def ranks_per_node() -> int | None:
+    """As the launcher tells it, if all nodes can have that many. Slurm writes it as "4(x2)"."""
+    for size, _, local_size in _LAUNCHERS.values():
+        count = os.environ.get(local_size, "").partition("(")[0]
+        if os.environ.get(size, "").isdigit() and count.isdigit():
+            return int(count) if int(os.environ[size]) % int(count) == 0 else None
+    return None
+
+
 def was_launched() -> bool:
     """Whether this process is one rank of a job, even if the launcher does not tell its size."""
     return announced_job() is not None or any(name in os.environ for name in _OTHER_RANK_VARIABLES)

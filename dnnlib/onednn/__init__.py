@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from dnnlib import kernels
 from dnnlib.backend import Backend, Preparer
-from dnnlib.onednn import gemm, library, softmax
-from dnnlib.primitive import Kernel
+from dnnlib.onednn import convolution, gemm, library, pooling, softmax
+from dnnlib.primitive import Composite, Kernel
 
 
 def load() -> Backend:
@@ -15,4 +18,11 @@ def load() -> Backend:
         kernels.softmax_forward: softmax.prepare_forward,
         kernels.softmax_backward: softmax.prepare_backward,
     }
-    return Backend("onednn", "cpu", description, preparers)
+    lowerings: dict[Composite, Callable[..., Any]] = {
+        kernels.convolution_forward: convolution.forward,
+        kernels.convolution_backward_data: convolution.backward_data,
+        kernels.convolution_backward_filter: convolution.backward_filter,
+        kernels.pooling_forward: pooling.forward,
+        kernels.pooling_backward: pooling.backward,
+    }
+    return Backend("onednn", "cpu", description, preparers, lowerings)

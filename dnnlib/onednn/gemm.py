@@ -17,7 +17,7 @@ _CACHE_WAY = 2048  # bytes; addresses this far apart compete for the same few ca
 
 
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:
-    if c.dtype != np.float32 or (product := row_major_product(a, b, c)) is None:
+    if c.dtype != np.float32 or c.ndim > 2 or (product := row_major_product(a, b, c)) is None:
         return None
     if not _is_tuned_for(a, b):
         return None

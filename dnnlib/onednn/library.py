@@ -11,7 +11,11 @@ from functools import cache
 from dnnlib.backend import BackendUnavailable, Task
 from dnnlib.threads import num_threads, with_thread_limit
 
-_SONAME = "libdnnl.so.3"
+_SONAME, _UNIMPLEMENTED = "libdnnl.so.3", 3
+
+
+class Unimplemented(RuntimeError):
+    """oneDNN has no primitive for these arguments."""
 
 
 def _candidates() -> Iterator[str]:
@@ -49,7 +53,8 @@ def version() -> str:
 
 def check(status: int, what: str) -> None:
     if status != 0:
-        raise RuntimeError(f"oneDNN's {what} failed with status {status}; try the openmp backend")
+        kind = Unimplemented if status == _UNIMPLEMENTED else RuntimeError
+        raise kind(f"oneDNN's {what} failed with status {status}; try the openmp backend")
 
 
 def on_our_threads(run: Task) -> Task:

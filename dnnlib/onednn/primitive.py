@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any
@@ -14,9 +14,10 @@ from dnnlib.onednn import library
 from dnnlib.placeholder import Array, address
 
 # From dnnl_types.h and dnnl_common_types.h.
-SRC, DST, DIFF_SRC, DIFF_DST = 1, 17, 129, 145
+SRC, DST, WEIGHTS, BIAS, WORKSPACE, SCRATCHPAD = 1, 17, 33, 41, 64, 80
+DIFF_SRC, DIFF_DST, DIFF_WEIGHTS = 129, 145, 161
 FORWARD_TRAINING = 64
-_CPU, _F32, _IN_ORDER, _MOST_DIMS = 1, 3, 1, 12
+_CPU, _F32, _IN_ORDER, _ANY_FORMAT, _MOST_DIMS = 1, 3, 1, 1, 12
 
 
 class Handle:
@@ -43,10 +44,20 @@ def _stream() -> Handle:
     return Handle("stream", "stream_create", engine(), _IN_ORDER)
 
 
-def memory_desc(shape: tuple[int, ...]) -> Handle:
-    """Of a C-ordered float32 array."""
-    dims = (c_int64 * _MOST_DIMS)(*shape)
-    return Handle("memory_desc", "memory_desc_create_with_strides", len(shape), dims, _F32, None)
+def dims(values: Sequence[int]) -> Any:
+    return (c_int64 * _MOST_DIMS)(*values)
+
+
+def memory_desc(shape: Sequence[int], strides: Sequence[int] | None = None) -> Handle:
+    """Of a float32 array, by default in C order."""
+    arguments = len(shape), dims(shape), _F32, strides and dims(strides)
+    return Handle("memory_desc", "memory_desc_create_with_strides", *arguments)
+
+
+def open_desc(shape: Sequence[int]) -> Handle:
+    """Of a float32 array whose format the primitive may choose."""
+    arguments = len(shape), dims(shape), _F32, _ANY_FORMAT
+    return Handle("memory_desc", "memory_desc_create_with_tag", *arguments)
 
 
 def primitive_desc(operation: str, *arguments: Any) -> Handle:
@@ -59,7 +70,7 @@ def primitive(description: Handle) -> Handle:
     return Handle("primitive", "primitive_create", description)
 
 
-def bind(work: Handle, arrays: Mapping[int, tuple[Handle, Array]]) -> Task:
+def bind(work: Handle, arrays: Mapping[int, tuple[Any, Array]]) -> Task:
     """`arrays` gives the memory descriptor and the array for each role."""
     memories = {
         role: Handle("memory", "memory_create", desc, engine(), c_void_p(address(array)))

@@ -23,13 +23,20 @@ def body(words):
     a, transpose_a, lda, a_step = words[9], words[10], words[11], words[12]
     b, transpose_b, ldb, b_step = words[13], words[14], words[15], words[16]
     c, ldc, c_step = words[17], words[18], words[19]
-    start, stop = share(words, m if by_rows else n, 16)
-    if start < stop:
-        m, n = (stop - start, n) if by_rows else (m, stop - start)
+    count, a_next, b_next, c_next = words[20], words[21], words[22], words[23]
+    first, last, start, stop = 0, 1, 0, m if by_rows else n
+    if count > 1:
+        first, last = share(words, count, 1)
+    else:
+        start, stop = share(words, stop, 16)
+    m, n = (stop - start, n) if by_rows else (m, stop - start)
+    for i in range(first, last if start < stop else 0):
         scalar.call(gemm, (
             int32({_ROW_MAJOR}), int32(transpose_a), int32(transpose_b),
-            {{int}}(m), {{int}}(n), {{int}}(k), alpha, a + start * a_step, {{int}}(lda),
-            b + start * b_step, {{int}}(ldb), beta, c + start * c_step, {{int}}(ldc)))
+            {{int}}(m), {{int}}(n), {{int}}(k),
+            alpha, a + i * a_next + start * a_step, {{int}}(lda),
+            b + i * b_next + start * b_step, {{int}}(ldb),
+            beta, c + i * c_next + start * c_step, {{int}}(ldc)))
 """
 
 
@@ -50,6 +57,8 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | N
         orientation = _TRANSPOSE if operand.transposed else _NO_TRANSPOSE
         words += [operand.address, orientation, operand.leading_dimension, step * c.itemsize]
     words += [z.address, z.leading_dimension, c_step * c.itemsize]
+    count = len(c) if c.ndim == 3 else 1  # threads take whole matrices of a stack
+    words += [count, x.stack_step, y.stack_step, z.stack_step]
     body = compile_body(_SOURCE.format(real=c.dtype.name, int=f"int{bits}"))
-    work = 2 * m * n * k // _FLOPS_PER_OPERATION
+    work = 2 * count * m * n * k // _FLOPS_PER_OPERATION
     return with_blas_threads(team.task(body, words, work, (a, b, c)), 1)

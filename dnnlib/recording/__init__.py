@@ -1,5 +1,5 @@
 """Record once, then replay.
 
-Reading order: `tape` notes the calls, `passes` and `fusion` rewrite them, `placement` gives
-temporaries their addresses, and `program` binds and replays the result.
+Reading order: `tape` notes the calls, `passes`, `ordering` and `fusion` rewrite them, `placement`
+gives temporaries their addresses, and `program` binds and replays the result.
 """

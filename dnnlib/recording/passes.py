@@ -93,7 +93,7 @@ def elide_copies(
     kept = []
     for position, call in enumerate(calls):
         call = call.with_arrays(aliases.resolve)
-        if _is_plain_copy(call):
+        if is_copy(call) and len({array.geometry for array in call.arrays()}) == 1:
             source, target = call.arguments["operands"][0], call.written()[0]
             life = table[target.buffer]
             if source.identity == target.identity:
@@ -110,11 +110,10 @@ def elide_copies(
     return kept
 
 
-def _is_plain_copy(call: Call) -> bool:
-    if call.kernel is not map_kernel or not call.arguments["formula"].is_copy:
-        return False
-    (source,), (target,) = call.arguments["operands"], call.arguments["outputs"]
-    return isinstance(source, Placeholder) and source.geometry == target.geometry
+def is_copy(call: Call) -> bool:
+    """Whether the call copies one array to another."""
+    copies = call.kernel is map_kernel and call.arguments["formula"].is_copy
+    return copies and isinstance(call.arguments["operands"][0], Placeholder)
 
 
 def overwrite_dead_operands(

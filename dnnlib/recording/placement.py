@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import heapq
 from collections.abc import Mapping
 
 from dnnlib.memory import ALIGNMENT, aligned_bytes
 from dnnlib.placeholder import Array, Buffer
 from dnnlib.recording.passes import Lifetime
+
+_ENDLESS = 1 << 62
 
 
 class Arena:
@@ -27,17 +30,27 @@ def place(table: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
     """The offset of each temporary, and the arena's size. Each takes the lowest gap it fits."""
     temporaries = [buffer for buffer in table if buffer.storage is None]
     offsets: dict[Buffer, int] = {}
-    occupied: list[tuple[int, int, int]] = []  # (start, stop, last use), by address
+    live: list[tuple[int, int, int]] = []  # a heap of (last use, start, stop)
+    gaps: list[tuple[int, int]] = [(0, _ENDLESS)]  # (start, stop), by address
     size = 0
     for buffer in sorted(temporaries, key=lambda buffer: table[buffer].first):
         life, nbytes = table[buffer], -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
-        occupied = [block for block in occupied if block[2] >= life.first]
-        offset = 0
-        for start, stop, _ in occupied:
-            if start - offset >= nbytes:
-                break
-            offset = stop
-        offsets[buffer] = offset
-        bisect.insort(occupied, (offset, offset + nbytes, life.last))
-        size = max(size, offset + nbytes)
+        while live and live[0][0] < life.first:
+            _free(gaps, *heapq.heappop(live)[1:])
+        index = next(k for k, (start, stop) in enumerate(gaps) if stop - start >= nbytes)
+        start, stop = gaps[index]
+        offsets[buffer], size = start, max(size, start + nbytes)
+        if nbytes:
+            gaps[index : index + 1] = [(start + nbytes, stop)] if start + nbytes < stop else []
+            heapq.heappush(live, (life.last, start, start + nbytes))
     return offsets, size
+
+
+def _free(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
+    """Add a gap, merged with those that it touches."""
+    first = last = bisect.bisect(gaps, (start, stop))
+    if first and gaps[first - 1][1] == start:
+        first, start = first - 1, gaps[first - 1][0]
+    if gaps[last][0] == stop:
+        last, stop = last + 1, gaps[last][1]
+    gaps[first:last] = [(start, stop)]

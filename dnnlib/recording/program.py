@@ -10,6 +10,7 @@ from dnnlib.placeholder import Array, Placeholder
 from dnnlib.profiling import active_profile, open_regions
 from dnnlib.recording import passes
 from dnnlib.recording.fusion import fuse_entrywise
+from dnnlib.recording.ordering import move_channels_last
 from dnnlib.recording.placement import Arena, place
 from dnnlib.recording.tape import Recording
 
@@ -33,6 +34,8 @@ class Program:
         keep = inputs + [recording.adopt(array) for array in outputs]
 
         calls = passes.drop_dead_calls(recording.calls, keep)
+        calls = passes.elide_copies(calls, keep, aliases)
+        calls = move_channels_last(calls, map(aliases.resolve, keep))
         calls = passes.elide_copies(calls, keep, aliases)
         calls = fuse_entrywise(calls, map(aliases.resolve, keep))
         self.calls = passes.overwrite_dead_operands(calls, keep, aliases)

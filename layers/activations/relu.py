@@ -1,6 +1,8 @@
-"""Rectified linear units."""
+"""Rectified linear units, and their relatives with a slope below 0."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from distmat import entrywise_map
 from dnnlib import fn
@@ -17,4 +19,35 @@ class Relu(Layer):
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         entrywise_map(
             lambda y, dy: fn.where(y > 0, dy, 0.0), self.y, *output_grads, out=input_grads
+        )
+
+
+class LeakyRelu(Layer):
+    """y = x where x > 0, else `negative_slope`·x."""
+
+    negative_slope: float = 0.01
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        entrywise_map(lambda x: self._sloped(x, x), *inputs, out=outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        entrywise_map(self._sloped, *inputs, *output_grads, out=input_grads)
+
+    def _sloped(self, x: Any, value: Any) -> Any:
+        return fn.where(x > 0, value, self.negative_slope * value)
+
+
+class Elu(Layer):
+    """y = x where x > 0, else α·(eˣ − 1)."""
+
+    alpha: float = 1.0
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        entrywise_map(lambda x: fn.where(x > 0, x, self.alpha * fn.expm1(x)), *inputs, out=outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        entrywise_map(
+            lambda x, dy: fn.where(x > 0, dy, self.alpha * fn.exp(x) * dy),
+            *(*inputs, *output_grads),
+            out=input_grads,
         )

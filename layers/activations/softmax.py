@@ -8,7 +8,8 @@ from typing import ClassVar, Literal
 from distmat import DistMatrix
 from dnnlib import softmax
 from dnnlib.placeholder import Array
-from layers.layer import Layer, Matrices
+from layers.layer import Dims, Layer, Matrices
+from layers.whole_samples import WholeSampleLayer, checked_axis, samples
 
 
 class _SoftmaxBase(Layer):
@@ -49,18 +50,33 @@ class Softmax(_SoftmaxBase):
         return range(len(self.input_dims[0])) if self.softmax_mode == "channel" else ()
 
     def _tensor(self, matrix: DistMatrix) -> Array:
-        samples = super()._tensor(matrix)
-        return (
-            samples.reshape(matrix.local_width, *self.input_dims[0])
-            if self.whole_axes()
-            else samples
-        )
+        return samples(matrix, self.input_dims[0]) if self.whole_axes() else matrix.local.T
 
 
 class LogSoftmax(_SoftmaxBase):
     """yᵢ = xᵢ − ln Σⱼ exp(xⱼ), over the whole sample."""
 
     _algorithm = "log"
+
+
+class ChannelwiseSoftmax(WholeSampleLayer):
+    """A softmax for each index of `dim`, over all other dims; with `single_dim_mode`, along it."""
+
+    dim: int = 0
+    single_dim_mode: bool = False
+
+    def setup_dims(self) -> Dims:
+        (dims,) = self.input_dims
+        chosen = checked_axis("dim", self.dim, dims)
+        self.axes = [1 + k for k in range(len(dims)) if (k == chosen) == self.single_dim_mode]
+        return dims
+
+    def forward(self, x: Array, y: Array) -> None:
+        self.y = y
+        softmax.forward(x, y, self.axes)
+
+    def backward(self, x: Array, dy: Array, dx: Array) -> None:
+        softmax.backward(self.y, dy, dx, self.axes)
 
 
 def _across(x: DistMatrix) -> softmax.Across | None:

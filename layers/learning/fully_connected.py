@@ -44,11 +44,7 @@ class FullyConnected(Layer):
     transpose: bool = False
 
     def setup_dims(self) -> Dims:
-        if self.hint_layer is not None:
-            return self.hint_layer.output_dims[0]
-        if self.num_neurons is None:
-            raise ValueError("it needs num_neurons, or a hint_layer to take its dims from")
-        return (self.num_neurons,)
+        return self.hinted("num_neurons")
 
     def setup_data(self) -> None:
         n_in, n_out = math.prod(self.input_dims[0]), math.prod(self.output_dims[0])

@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from distmat import copy, entrywise_map, partial_sums
+import numpy as np
+
+import dnnlib
+from distmat import DistMatrix, copy, entrywise_map, partial_sums
 from dnnlib import fn
+from dnnlib.placeholder import Array
 from layers.activations.softmax import LogSoftmax, Softmax
 from layers.layer import Dims, Layer, Matrices
 from layers.loss.loss import Loss
+from layers.whole_samples import require_dims, samples
 
 
 class CrossEntropy(Loss):
     """y = −Σᵢ tᵢ · ln xᵢ over the tᵢ > 0. As in LBANN, x holds probabilities.
 
+    With `use_labels`, x is [classes, …] and t is [1, …]: the number of the class at each place.
+
     A probability can underflow where its logarithm would not. So behind a Softmax this layer
     reads a LogSoftmax of the same logits instead; the Softmax's other children keep theirs.
     """
+
+    use_labels: bool = False
 
     takes_logarithms = False
 
@@ -33,7 +43,10 @@ class CrossEntropy(Loss):
 
     def setup_dims(self) -> Dims:
         scores, labels = self.input_dims
-        if math.prod(scores) != math.prod(labels):
+        if self.use_labels:
+            fits = math.prod(scores[1:]) == math.prod(labels)
+            require_dims("with use_labels, its labels", labels, fits, str([1, *scores[1:]]))
+        elif math.prod(scores) != math.prod(labels):
             name = self._softmax_name if self.takes_logarithms else self.parents[0].name
             raise ValueError(
                 f'its inputs must have the same dims, but it gets {list(scores)} from "{name}", '
@@ -41,18 +54,47 @@ class CrossEntropy(Loss):
             )
         return (1,)
 
-    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        def term(x: Any, t: Any) -> Any:
-            return fn.where(t > 0, -t * self._log(x), 0.0)
+    def whole_axes(self) -> Sequence[int]:
+        return range(len(self.input_dims[0])) if self.use_labels else ()
 
-        copy(partial_sums(term, *inputs, axis=0), *outputs)
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        if self.use_labels:
+            x, t, y = map(self._by_class, (*inputs, *outputs), (self.input_dims[0][0], 1, 1))
+            dnnlib.reduce(lambda x, t, c: self._term(x, _one_hot(t, c)), x, t, _classes(x), out=y)
+        else:
+            copy(partial_sums(self._term, *inputs, axis=0), *outputs)
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        def gradients(x: Any, t: Any, dy: Any) -> Any:
-            slope = t if self.takes_logarithms else t / x
-            return fn.where(t > 0, -dy * slope, 0.0), -dy * self._log(x)
+        if not self.use_labels:
+            entrywise_map(self._gradients, *inputs, *output_grads, out=input_grads)
+            return
+        count, matrices = self.input_dims[0][0], (*inputs, *output_grads, *input_grads)
+        x, t, dy, dx, dt = map(self._by_class, matrices, (count, 1, 1, count, 1))
+        dnnlib.entrywise(
+            lambda x, t, c, dy: self._gradients(x, _one_hot(t, c), dy)[0],
+            *(x, t, _classes(x), dy),
+            out=dx,
+        )
+        dnnlib.fill(dt, 0)
 
-        entrywise_map(gradients, *inputs, *output_grads, out=input_grads)
+    def _term(self, x: Any, t: Any) -> Any:
+        return fn.where(t > 0, -t * self._log(x), 0.0)
+
+    def _gradients(self, x: Any, t: Any, dy: Any) -> Any:
+        slope = t if self.takes_logarithms else t / x
+        return fn.where(t > 0, -dy * slope, 0.0), -dy * self._log(x)
+
+    @staticmethod
+    def _by_class(matrix: DistMatrix, count: int) -> Array:
+        return samples(matrix, (count, matrix.height // count))
 
     def _log(self, x: Any) -> Any:
         return x if self.takes_logarithms else fn.log(x)
+
+
+def _classes(x: Array) -> Array:
+    return np.arange(x.shape[1])[:, None]
+
+
+def _one_hot(label: Any, of_class: Any) -> Any:
+    return fn.where(fn.floor(label) == of_class, 1.0, 0.0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from distmat import copy, entrywise_map, partial_sums
+from dnnlib import fn
 from layers.layer import Matrices
 from layers.loss.loss import Loss
 
@@ -19,6 +20,21 @@ class MeanSquaredError(Loss):
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         def gradients(x: Any, t: Any, dy: Any) -> Any:
             dx = 2 / self.num_entries * dy * (x - t)
+            return dx, -dx
+
+        entrywise_map(gradients, *inputs, *output_grads, out=input_grads)
+
+
+class MeanAbsoluteError(Loss):
+    """y = Σᵢ |xᵢ − tᵢ| / n, with slope 0 where the two are equal."""
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        share = 1 / self.num_entries
+        copy(partial_sums(lambda x, t: share * fn.abs(x - t), *inputs, axis=0), *outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        def gradients(x: Any, t: Any, dy: Any) -> Any:
+            dx = dy / self.num_entries * fn.sign(x - t)
             return dx, -dx
 
         entrywise_map(gradients, *inputs, *output_grads, out=input_grads)

@@ -8,6 +8,8 @@ from distmat import DistMatrix, copy, entrywise_map
 from dnnlib import fn
 from layers.layer import Dims, Layer, Matrices
 
+_SELU_LIMIT = -1.0507009873554805 * 1.6732632423543772
+
 
 class Dropout(Layer):
     """In training, keeps each entry with probability `keep_prob`, and divides it by that.
@@ -25,19 +27,42 @@ class Dropout(Layer):
         return self.common_input_dims()
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        self._drop(*inputs, *outputs)
+        self._drop(inputs[0], outputs[0], *self._coefficients())
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        self._drop(*output_grads, *input_grads)
+        self._drop(output_grads[0], input_grads[0], self._coefficients()[0], 0.0, 0.0)
 
-    def _drop(self, source: DistMatrix, target: DistMatrix) -> None:
+    def _coefficients(self) -> tuple[float, float, float]:
+        """A kept x becomes the first times x plus the second, and a dropped one the third."""
+        return 1 / self.keep_prob if self.keep_prob else 0.0, 0.0, 0.0
+
+    def _drop(
+        self, source: DistMatrix, target: DistMatrix, gain: float, shift: float, dropped: float
+    ) -> None:
         if not self.step.training or not 0 <= self.keep_prob < 1:
             copy(source, target)
             return
-        scale = 1 / self.keep_prob if self.keep_prob else 0.0
 
         def masked(x: Any, *counters: Any) -> Any:
-            return fn.where(fn.uniform(*counters) < self.keep_prob, scale * x, 0.0)
+            kept = gain * x + shift if shift else gain * x
+            return fn.where(fn.uniform(*counters) < self.keep_prob, kept, dropped)
 
         counters = *self.random_key, source.global_cols, source.global_rows
         entrywise_map(masked, source, *counters, out=target)
+
+
+class SeluDropout(Dropout):
+    """Alpha dropout, which keeps the mean 0 and the variance 1 of a self-normalizing network.
+
+    A dropped entry becomes α′ = −scale·alpha, by default SELU's limit. With q = `keep_prob`, all
+    entries then pass through y = a·x + b, for a = (q + α′²·q·(1 − q))^−½ and b = −a·α′·(1 − q).
+    """
+
+    keep_prob: float = 0.95
+    alpha: float = 0.0
+    scale: float = 0.0
+
+    def _coefficients(self) -> tuple[float, float, float]:
+        q, limit = self.keep_prob, -self.scale * self.alpha or _SELU_LIMIT
+        a = (q + limit**2 * q * (1 - q)) ** -0.5 if 0 < q <= 1 else 0.0
+        return a, -a * limit * (1 - q), a * limit * q

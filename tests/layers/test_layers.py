@@ -1,148 +1,15 @@
-"""Every layer, in both layouts, against NumPy and finite differences."""
+"""What the table of layers does not show: ties, extremes, state, and bad arguments."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import deuteron as lbann
-from distmat import DistMatrix, Grid, entrywise_map, partial_sums, trace
-from examples.custom_layer import ParametricRelu
-from operators import Operator, fn
-from tests.support.calculus import numerical_gradient
+from distmat import DistMatrix, trace
 from tests.support.grids import on_grid, shape_id
+from tests.support.offset import Offset
 
 LAYOUTS = ["data_parallel", "model_parallel"]
-DIMS, BATCH = (2, 3), 5
-
-
-class Damped(Operator):
-    rate: float = 1.0
-
-    def forward(self, a, b):
-        return a * fn.exp(-self.rate * b)
-
-    def backward(self, a, b, dy):
-        da = dy * fn.exp(-self.rate * b)
-        return da, -self.rate * a * da
-
-
-def flat(x):
-    return x.reshape(len(x), -1)
-
-
-def total(x):
-    return flat(x).sum(axis=1, keepdims=True)
-
-
-def softmax(x):
-    return np.exp(x) / total(np.exp(x))[..., None]
-
-
-def normalized(x, axes, epsilon=1e-5):
-    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon)
-
-
-CASES = {
-    "FullyConnected": (lbann.FullyConnected, {"num_neurons": 7}, 1, lambda x, w: flat(x) @ w.T),
-    "FullyConnected, narrow and transposed": (
-        lbann.FullyConnected,
-        {"num_neurons": 1, "has_bias": True, "transpose": True},
-        1,
-        lambda x, w, b: flat(x) @ w + b,
-    ),
-    "Relu": (lbann.Relu, {}, 1, lambda x: np.maximum(x, 0)),
-    "Softmax": (lbann.Softmax, {}, 1, softmax),
-    "LogSoftmax": (lbann.LogSoftmax, {}, 1, lambda x: np.log(softmax(x))),
-    "CrossEntropy": (lbann.CrossEntropy, {}, 2, lambda x, t: -total(t * np.log(x))),
-    "MeanSquaredError": (lbann.MeanSquaredError, {}, 2, lambda x, t: total((x - t) ** 2) / 6),
-    "L2Norm2": (lbann.L2Norm2, {}, 1, lambda x: total(x**2)),
-    "Sum": (lbann.Sum, {}, 8, lambda *xs: sum(xs)),
-    "OperatorLayer": (
-        lbann.OperatorLayer,
-        {"ops": [Damped(rate=2)]},
-        2,
-        lambda a, b: a * np.exp(-2 * b),
-    ),
-    "Softmax, by channel": (
-        lbann.Softmax,
-        {"softmax_mode": "channel"},
-        1,
-        lambda x: np.exp(x) / np.exp(x).sum(axis=1, keepdims=True),
-    ),
-    "LayerNorm": (lbann.LayerNorm, {"epsilon": 0.5}, 1, lambda x: normalized(x, (1, 2), 0.5)),
-    "LayerNorm, affine": (
-        lbann.LayerNorm,
-        {"scale": True, "bias": True},
-        1,
-        lambda x, w, b: normalized(x, (1, 2)) * w + b,
-    ),
-    "LayerNorm, last axis": (
-        lbann.LayerNorm,
-        {"scale": True, "start_dim": -1},
-        1,
-        lambda x, w: normalized(x, 2) * w,
-    ),
-    "Scale": (lbann.Scale, {"constant": 3}, 1, lambda x: 3 * x),
-    "Select": (
-        lbann.Select,
-        {"epsilon": 0.5, "if_true": 2},
-        2,
-        lambda p, x: np.where(abs(p) < 0.5, 2, x),
-    ),
-    "Damped, as a layer": (lbann.OperatorLayer.of(Damped), {}, 2, lambda a, b: a * np.exp(-b)),
-    "ParametricRelu": (ParametricRelu, {}, 1, lambda x, a: np.where(x > 0, x, a * x)),
-}
-
-
-class Offset(lbann.Layer):
-    """Adds weights to its input, so that their gradient shows the error signal."""
-
-    def setup_data(self):
-        self.offset = self.declare_weights("offset", self.input_dims[0])
-
-    def fp_compute(self, inputs, outputs):
-        entrywise_map(lambda x, b: x + b, *inputs, self.offset.values, out=outputs)
-
-    def bp_compute(self, inputs, output_grads, input_grads):
-        self.offset.add_gradient(partial_sums(lambda dy: dy, *output_grads, axis=1))
-
-
-def check(case, layout, grid, backend=None):
-    kind, arguments, count, reference = CASES[case]
-    rng = np.random.default_rng(0)
-    low = 0.5 if kind is lbann.CrossEntropy else -1
-    batch = {f"x{k}": rng.uniform(low, 1, (BATCH, *DIMS)) for k in range(count)}
-    parents = [Offset(lbann.Input(data_field=field, dims=DIMS)) for field in batch]
-    layer = kind(parents, data_layout=layout, **arguments)
-    model = lbann.Model(objective_function=lbann.L2Norm2(layer))
-    model.setup(BATCH, grid=grid, dtype="float64", backend=backend)
-    weights = {name: rng.uniform(-0.3, 0.3, w.shape) for name, w in model.get_weights().items()}
-    model.set_weights(weights)
-
-    def output(weights):
-        values = list(weights.values())
-        return reference(
-            *(x + b for x, b in zip(batch.values(), values, strict=False)), *values[count:]
-        )
-
-    assert_allclose(model.predict(batch, layer), output(weights), rtol=1e-12)
-    loss, gradients = model.gradients(batch)
-    assert loss == pytest.approx((output(weights) ** 2).sum() / BATCH, rel=1e-12)
-    expected = numerical_gradient(lambda w: (output(w) ** 2).sum() / BATCH, weights)
-    for name in weights:
-        assert_allclose(gradients[name], expected[name], rtol=1e-6, atol=1e-7, err_msg=name)
-
-
-@pytest.mark.parametrize("shape", [(2, 1), (1, 3), (2, 3), (4, 2)], ids=shape_id)
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("case", CASES)
-def test_layer_on_simulated_grids(case, layout, shape):
-    on_grid(shape, lambda grid: check(case, layout, grid, "numpy"))
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_layer_on_the_best_backend(case):
-    check(case, "data_parallel", Grid())
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 2)], ids=shape_id)

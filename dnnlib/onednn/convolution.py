@@ -1,0 +1,106 @@
+"""float32 convolution through oneDNN's primitives."""
+
+from __future__ import annotations
+
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from dnnlib.maps import copy
+from dnnlib.onednn.operation import (
+    Operation,
+    channels_last,
+    channels_last_desc,
+    supported,
+    to_channels_last,
+)
+from dnnlib.onednn.primitive import (
+    BIAS,
+    DIFF_DST,
+    DIFF_SRC,
+    DIFF_WEIGHTS,
+    DST,
+    FORWARD_TRAINING,
+    SRC,
+    WEIGHTS,
+    dims,
+    engine,
+    memory_desc,
+    open_desc,
+)
+from dnnlib.placeholder import Array
+from dnnlib.threads import num_threads
+from dnnlib.window import Window
+
+_DIRECT = 1  # dnnl_convolution_direct
+
+
+def forward(x: Array, w: Array, bias: Array | None, y: Array, window: Window) -> Any:
+    if (plan := _find("forward", x, w, y, window, bias is not None)) is None:
+        return NotImplemented
+    convolve, reorder = plan
+    reorder({SRC: w}, {DST: (blocked := convolve.memory_for(WEIGHTS))})
+    inputs = {SRC: to_channels_last(x), WEIGHTS: blocked} | ({} if bias is None else {BIAS: bias})
+    convolve(inputs, {DST: (result := channels_last(y.shape))})
+    return copy(result, y)
+
+
+def backward_data(dy: Array, w: Array, dx: Array, window: Window) -> Any:
+    if (plan := _find("backward_data", dx, w, dy, window)) is None:
+        return NotImplemented
+    convolve, reorder = plan
+    reorder({SRC: w}, {DST: (blocked := convolve.memory_for(WEIGHTS))})
+    inputs = {DIFF_DST: to_channels_last(dy), WEIGHTS: blocked}
+    convolve(inputs, {DIFF_SRC: (result := channels_last(dx.shape))})
+    return copy(result, dx)
+
+
+def backward_filter(x: Array, dy: Array, dw: Array, window: Window) -> Any:
+    if (plan := _find("backward_weights", x, dw, dy, window)) is None:
+        return NotImplemented
+    convolve, reorder = plan
+    inputs = {SRC: to_channels_last(x), DIFF_DST: to_channels_last(dy)}
+    convolve(inputs, {DIFF_WEIGHTS: (blocked := convolve.memory_for(DIFF_WEIGHTS))})
+    return reorder({SRC: blocked}, {DST: dw})
+
+
+def _find(
+    direction: str, x: Array, w: Array, y: Array, window: Window, has_bias: bool = False
+) -> tuple[Operation, Operation] | None:
+    if x.dtype != np.float32 or not (x.size and y.size and w.flags.c_contiguous):
+        return None
+    return _plan(direction, x.shape, w.shape, y.shape, window, has_bias, num_threads())
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    direction: str,
+    x_shape: tuple[int, ...],
+    w_shape: tuple[int, ...],
+    y_shape: tuple[int, ...],
+    window: Window,
+    has_bias: bool,
+    threads: int,
+) -> tuple[Operation, Operation] | None:
+    """The convolution, and the reorder between its filters' format and ours."""
+    if (groups := x_shape[1] // w_shape[1]) > 1:
+        w_shape = (groups, w_shape[0] // groups, *w_shape[1:])
+    x, y, w = channels_last_desc(x_shape), channels_last_desc(y_shape), open_desc(w_shape)
+    bias = memory_desc(y_shape[1:2]) if has_bias else None
+    gaps = [d - 1 for d in window.dilation]
+    geometry = list(map(dims, (window.stride, gaps, window.before, window.after)))
+    make = partial(Operation, f"convolution_{direction}", engine())
+    makers = {
+        "forward": partial(make, FORWARD_TRAINING, _DIRECT, x, w, bias, y, *geometry),
+        "backward_data": partial(make, _DIRECT, x, w, y, *geometry, None),
+        "backward_weights": partial(make, _DIRECT, x, w, None, y, *geometry, None),
+    }
+    if (convolve := supported(makers[direction])) is None:
+        return None
+    ours = memory_desc(w_shape)
+    if direction == "backward_weights":
+        source, target = convolve.format(DIFF_WEIGHTS), ours._as_parameter_
+    else:
+        source, target = ours._as_parameter_, convolve.format(WEIGHTS)
+    return convolve, Operation("reorder", source, engine(), target, engine())

@@ -1,0 +1,117 @@
+"""A oneDNN primitive as a step of a recording, with the formats that it wants its arrays in.
+
+Tensors are handed over with their channels last, and filters in whatever blocked format the
+primitive chooses. The copies to and fro are ordinary calls on ordinary temporaries, so the
+recording's passes drop those that the next layer would only undo.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_size_t, c_void_p
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from dnnlib.backend import Backend, Task
+from dnnlib.maps import copy
+from dnnlib.memory import empty
+from dnnlib.onednn import library, primitive
+from dnnlib.onednn.primitive import SCRATCHPAD, Handle
+from dnnlib.placeholder import Array
+from dnnlib.primitive import Kernel
+
+_ARGUMENT, _USERS_SCRATCHPAD = 255, 1  # dnnl_query_exec_arg_md and dnnl_scratchpad_mode_user
+
+
+class Operation:
+    """Made by `dnnl_<name>_primitive_desc_create`. Its code is generated when first bound."""
+
+    def __init__(self, name: str, *arguments: Any) -> None:
+        self.name = name
+        maker = f"{name}_primitive_desc_create"
+        self._description = _on_our_threads(
+            lambda: Handle("primitive_desc", maker, *arguments, _attributes())
+        )
+        self._as_parameter_ = self._description._as_parameter_
+
+    @cached_property
+    def primitive(self) -> Handle:
+        made: Handle = _on_our_threads(lambda: primitive.primitive(self._description))
+        return made
+
+    def format(self, role: int) -> c_void_p:
+        """The memory descriptor of an argument. It lives as long as this object."""
+        query = library.handle().dnnl_primitive_desc_query_md
+        query.restype = c_void_p
+        return c_void_p(query(self, _ARGUMENT, role))
+
+    def memory_for(self, role: int) -> Array:
+        size = library.handle().dnnl_memory_desc_get_size
+        size.restype = c_size_t
+        return empty((size(self.format(role)),), np.uint8)
+
+    def __call__(self, inputs: Mapping[int, Array], outputs: Mapping[int, Array]) -> None:
+        outputs = {**outputs, SCRATCHPAD: self.memory_for(SCRATCHPAD)}
+        arrays = tuple(inputs.values()), tuple(outputs.values())
+        _Execute.named(self.name)(self, (*inputs, *outputs), *arrays)
+
+
+def _bind(
+    operation: Operation, roles: Sequence[int], inputs: Sequence[Array], outputs: Sequence[Array]
+) -> Task:
+    arrays = zip(roles, (*inputs, *outputs), strict=True)
+    given = {role: (operation.format(role), array) for role, array in arrays if array.size}
+    return primitive.bind(operation.primitive, given)
+
+
+class _Execute(Kernel):
+    @classmethod
+    @cache
+    def named(cls, name: str) -> Kernel:
+        kernel = cls(_bind, writes=["outputs"])
+        kernel.name = name
+        return kernel
+
+    def prepare(self, arguments: dict[str, Any], backend: str | Backend | None) -> Task:
+        return _bind(**arguments)
+
+
+def supported(make: Callable[[], Operation]) -> Operation | None:
+    try:
+        return make()
+    except library.Unimplemented:
+        return None
+
+
+def channels_last(shape: Sequence[int]) -> Array:
+    """An uninitialized (samples, channels, ...) tensor, with the channels innermost in memory."""
+    tensor = empty((shape[0], *shape[2:], shape[1]), np.float32, "C")
+    return tensor.transpose(0, len(shape) - 1, *range(1, len(shape) - 1))
+
+
+def to_channels_last(tensor: Array) -> Array:
+    copy(tensor, moved := channels_last(tensor.shape))
+    return moved
+
+
+def channels_last_desc(shape: tuple[int, ...]) -> Handle:
+    spatial = [shape[1] * math.prod(shape[axis + 1 :]) for axis in range(2, len(shape))]
+    return primitive.memory_desc(shape, [math.prod(shape[1:]), 1, *spatial])
+
+
+@cache
+def _attributes() -> Handle:
+    attributes = Handle("primitive_attr", "primitive_attr_create")
+    mode = library.handle().dnnl_primitive_attr_set_scratchpad_mode
+    library.check(mode(attributes, _USERS_SCRATCHPAD), "set_scratchpad_mode")
+    return attributes
+
+
+def _on_our_threads(make: Callable[[], Any]) -> Any:
+    """A primitive divides its work by the thread count at its making."""
+    made = []
+    library.on_our_threads(lambda: made.append(make()))()
+    return made[0]

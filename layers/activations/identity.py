@@ -1,0 +1,44 @@
+"""Layers that pass their input on. The recording elides their copies, so they cost nothing."""
+
+from __future__ import annotations
+
+from distmat import DistMatrix, copy, entrywise_map
+from layers.layer import Layer, Matrices
+
+
+class Identity(Layer):
+    """y = x."""
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        self._pass_on(*inputs, *outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        self._pass_on(*output_grads, *input_grads)
+
+    def _pass_on(self, source: DistMatrix, target: DistMatrix) -> None:
+        copy(source, target)
+
+
+class Split(Identity):
+    """Every child gets x, and their gradients add up. Any layer with several children does that."""
+
+
+class Evaluation(Identity):
+    """LBANN ends each term and metric with one of these. Here they need none."""
+
+
+class StopGradient(Identity):
+    """y = x, with no gradient."""
+
+    differentiable = False
+
+
+class Dummy(StopGradient):
+    """A child that uses nothing, as for a piece of a Slice that is not wanted."""
+
+
+class IdentityZero(Identity):
+    """The identity, or with `freeze=True` zero in both directions."""
+
+    def _pass_on(self, source: DistMatrix, target: DistMatrix) -> None:
+        entrywise_map(lambda x: 0.0 if self.freeze else x, source, out=target)

@@ -1,0 +1,1 @@
+"""Layers that resize and augment images. As in LBANN, they pass no gradient back."""

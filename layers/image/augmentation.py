@@ -1,0 +1,102 @@
+"""Augmenting [channels, height, width] images, by amounts that further parents give."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+import dnnlib
+from dnnlib import fn
+from dnnlib.placeholder import Array
+from layers.layer import Dims
+from layers.whole_samples import WholeSampleLayer, require_dims
+
+
+class _Augmentation(WholeSampleLayer):
+    differentiable = False
+
+    _amounts: ClassVar[dict[str, int]]  # the further parents, and their sizes
+
+    def setup_dims(self) -> Dims:
+        image, *others = self.input_dims
+        require_dims("its image", image, len(image) == 3, "[channels, height, width]")
+        for (name, size), dims in zip(self._amounts.items(), others, strict=True):
+            require_dims(f"its {name}", dims, dims == (size,), f"[{size}]")
+        return image
+
+
+class Rotation(_Augmentation):
+    """Turns the image by an angle in degrees about the pixel (⌊height / 2⌋, ⌊width / 2⌋).
+
+    Each output pixel is interpolated from the four around its source, and is 0 unless all exist.
+    """
+
+    num_parents = 2
+    _amounts: ClassVar = {"angle": 1}
+
+    def forward(self, x: Array, degrees: Array, y: Array) -> None:
+        dnnlib.fill(none := dnnlib.empty((x.shape[0], 2), x.dtype), 0)
+        _warp(x, degrees, none, none, y)
+
+
+class CompositeImageTransformation(_Augmentation):
+    """A Rotation whose source places are then sheared and shifted, each by (columns, rows)."""
+
+    num_parents = 4
+    _amounts: ClassVar = {"angle": 1, "shear": 2, "shift": 2}
+
+    def forward(self, x: Array, degrees: Array, shear: Array, shift: Array, y: Array) -> None:
+        _warp(x, degrees, shear, shift, y)
+
+
+class Cutout(_Augmentation):
+    """Zeroes a square, whose side the second input gives, around a random pixel of the step.
+
+    As in LBANN, the square is pushed in at the top and left, and spares the last row and column.
+    """
+
+    num_parents = 2
+    _amounts: ClassVar = {"side": 1}
+
+    def forward(self, x: Array, side: Array, y: Array) -> None:
+        height, width = x.shape[2:]
+
+        def cut(x: Any, side: Any, row: Any, col: Any, *key: Any) -> Any:
+            inside: Any = True
+            for axis, (index, extent) in enumerate(((row, height), (col, width))):
+                start = fn.maximum(
+                    fn.trunc(fn.floor(fn.uniform(*key, axis) * extent) - side / 2), 0
+                )
+                inside &= (index >= start) & (
+                    index < fn.minimum(fn.trunc(start + side), extent - 1)
+                )
+            return fn.where(inside, 0.0, x)
+
+        places = np.arange(height)[:, None], np.arange(width)
+        dnnlib.entrywise(cut, x, side[..., None, None], *places, *self.random_key, out=y)
+
+
+@dnnlib.kernel(writes="y")
+def _warp(x: Array, degrees: Array, shear: Array, shift: Array, y: Array) -> None:
+    height, width = x.shape[2:]
+    angle = degrees[:, :, None].astype(np.float64) * (math.pi / 180)
+    down = np.arange(height, like=x)[:, None] - height // 2
+    across = np.arange(width, like=x) - width // 2
+    with np.errstate(all="ignore"):
+        col = down * np.sin(angle) + across * np.cos(angle) + width // 2
+        row = down * np.cos(angle) - across * np.sin(angle) + height // 2
+        col, row = (
+            col + shear[:, :1, None] * row + shift[:, :1, None],
+            row + shear[:, 1:, None] * col + shift[:, 1:, None],
+        )
+    sample, i, j = np.nonzero((row >= 0) & (row < height - 1) & (col >= 0) & (col < width - 1))
+    row, col = row[sample, i, j], col[sample, i, j]
+    top, left = row.astype(np.int64), col.astype(np.int64)
+    y[...] = 0
+    y[sample, :, i, j] = sum(
+        ((1 - abs(row - r)) * (1 - abs(col - c)))[:, None] * x[sample, :, r, c]
+        for r in (top, top + 1)
+        for c in (left, left + 1)
+    )

@@ -1,0 +1,1 @@
+"""Products, transforms and statistics of a sample."""

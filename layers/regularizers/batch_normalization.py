@@ -1,0 +1,191 @@
+"""The layers that normalize over the samples of a mini-batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+import dnnlib
+from distmat import Communicator, DistMatrix
+from distmat.comm.launcher import ranks_per_node
+from dnnlib import fn
+from dnnlib.expression import Function
+from dnnlib.placeholder import Array
+from layers.initializers import ConstantInitializer
+from layers.layer import Dims, Layer, Matrices
+from layers.weights import WeightsProxy
+
+_WORTH_A_SUM = 16  # entries of one channel in one sample
+
+
+class _BatchNormalization(Layer):
+    """y = a·(x − μ) + bias, where a = scale·t and t = 1/√(σ² + ε), for each channel.
+
+    In training, μ and σ² are those of the channel's n values in the mini-batch. They take an
+    all-reduce each, since Σx² − nμ² would cancel. With σ² = Σ(x − μ)² / m, backprop takes one::
+
+        dx = a·(dy − Σdy / n − (x − μ)·t²·Σ dy·(x − μ) / m)
+
+    m is n − 1, as in LBANN. Otherwise they are running averages, which each training step moves
+    by 1 − `decay` of the way. A single value has σ² = 1, and leaves the averages alone.
+    """
+
+    decay: float = 0.9
+    epsilon: float = 1e-5
+
+    def _setup(self, dims: Dims, affine: bool, bessel: bool, group_size: int) -> None:
+        if not (0 <= self.decay <= 1 and 0 <= self.epsilon < math.inf):
+            raise ValueError(
+                f"it needs a decay from 0 to 1 and an epsilon ≥ 0, not {self.decay, self.epsilon}"
+            )
+        ones = ConstantInitializer(value=1)
+        self.scale = self.declare_weights("scale", dims, initializer=ones) if affine else None
+        self.bias = self.declare_weights("bias", dims) if affine else None
+        self.running = [
+            self.declare_weights("running_mean", dims, trainable=False),
+            self.declare_weights("running_variance", dims, initializer=ones, trainable=False),
+        ]
+        self.positions = math.prod(self.input_dims[0]) // math.prod(dims)
+        self.lost, self.group_size = int(bessel), group_size
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        x, y = map(self._tensor, (*inputs, *outputs))
+        if self.step.training:
+            self.group = _Group(inputs[0], self.group_size, self.positions)
+            mean, variance = self._statistics(x)
+        else:
+            mean, variance = (_per_channel(weights) for weights in self.running)
+        self.mean, self.t, self.a = (dnnlib.empty(mean.shape, self.dtype) for _ in range(3))
+
+        def coefficients(mean: Any, variance: Any, scale: Any) -> Any:
+            t = 1 / fn.sqrt(variance + self.epsilon)
+            return mean, t, scale * t
+
+        scale, bias = _per_channel(self.scale, absent=1.0), _per_channel(self.bias, absent=0.0)
+        dnnlib.entrywise(coefficients, mean, variance, scale, out=(self.mean, self.t, self.a))
+        dnnlib.entrywise(lambda x, mu, a, b: a * (x - mu) + b, x, self.mean, self.a, bias, out=y)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        x, dy, dx = map(self._tensor, (*inputs, *output_grads, *input_grads))
+        sums = dnnlib.empty((2, *self.mean.shape), np.float64, "C")
+        _sum(lambda dy: dy, dy, out=sums[0])
+        _sum(lambda dy, x, mu: dy * (x - mu), dy, x, self.mean, out=sums[1])
+        if self.scale is not None and self.bias is not None:
+            with self.scale.gradient_term() as dscale, self.bias.gradient_term() as dbias:
+                terms = dbias[None], dscale[None]
+                dnnlib.entrywise(lambda s, c, t: (s, c * t), sums[0], sums[1], self.t, out=terms)
+        if not self.step.training:
+            dnnlib.entrywise(lambda a, dy: a * dy, self.a, dy, out=dx)
+        elif self.wants_gradient[0]:
+            self.group.comm.allreduce(sums)
+            n, m = max(self.group.count, 1), max(self.group.count - self.lost, 1)
+            shift, slope = (dnnlib.empty(self.mean.shape, self.dtype) for _ in range(2))
+            dnnlib.entrywise(
+                lambda s, c, t: (s / n, c * t * t / m), sums[0], sums[1], self.t, out=(shift, slope)
+            )
+            dnnlib.entrywise(
+                lambda dy, x, mu, a, shift, slope: a * (dy - shift - (x - mu) * slope),
+                *(dy, x, self.mean, self.a, shift, slope),
+                out=dx,
+            )
+
+    def _statistics(self, x: Array) -> tuple[Array, Array]:
+        group, shape = self.group, (1, x.shape[1], 1)
+        total, squares = (dnnlib.empty(shape, np.float64) for _ in range(2))
+        mean, variance = (dnnlib.empty(shape, self.dtype) for _ in range(2))
+        _sum(lambda x: x, x, out=total)
+        group.comm.allreduce(total)
+        dnnlib.entrywise(lambda total: total / max(group.count, 1), total, out=mean)
+        _sum(lambda x, mu: (x - mu) ** 2, x, mean, out=squares)
+        group.comm.allreduce(squares)
+        m = group.count - self.lost
+        dnnlib.entrywise(lambda s: s / m if group.count > 1 else 1.0, squares, out=variance)
+        if self.step.updates and group.any_has_variance:
+            for weights, new in zip(self.running, (mean, variance), strict=True):
+                weights.update(
+                    lambda old, new: self.decay * old + (1 - self.decay) * new,
+                    group.averaged(new[0]),
+                )
+        return mean, variance
+
+    def _tensor(self, matrix: DistMatrix) -> Array:
+        """(samples, channels, positions)."""
+        channels = matrix.local_height // self.positions
+        return matrix.local.T.reshape(matrix.local_width, channels, self.positions)
+
+
+class BatchNormalization(_BatchNormalization):
+    """Gives each channel mean 0 and variance 1 over the mini-batch, then scales and shifts it.
+
+    The weights are the scale, the bias, the running mean and the running variance. The variance
+    is the unbiased one, unless `no_bessel_correction` is set.
+
+    Statistics are global. A positive `statistics_group_size` takes them over that many ranks at a
+    time, and so makes results depend on the rank count. `scale_init` and `bias_init` are ignored,
+    as in LBANN.
+    """
+
+    statistics_group_size: int = 0
+    no_bessel_correction: bool = False
+    scale_init: float = 0.0
+    bias_init: float = 0.0
+    stats_aggregation: Literal["", "local", "node_local", "global"] = ""
+
+    def whole_axes(self) -> Sequence[int]:
+        return range(len(self.input_dims[0]))
+
+    def setup_data(self) -> None:
+        sizes = {"local": 1, "node_local": ranks_per_node() or 0, "global": 0}
+        size = sizes.get(self.stats_aggregation, self.statistics_group_size)
+        self._setup(self.input_dims[0][:1], True, not self.no_bessel_correction, size)
+
+
+class EntrywiseBatchNormalization(_BatchNormalization):
+    """Gives each entry mean 0 and variance 1 over the whole mini-batch, with no scale or bias.
+
+    The weights are the running mean and the running variance, spread like the features.
+    """
+
+    def setup_data(self) -> None:
+        self._setup(self.input_dims[0], affine=False, bessel=True, group_size=0)
+
+
+class _Group:
+    """The ranks that pool their samples with this one, which together have `count` values."""
+
+    def __init__(self, x: DistMatrix, size: int, positions: int) -> None:
+        self._everyone: Communicator = x.row_comm
+        total, own = self._everyone.size, self._everyone.rank
+        size = min(size, total) if size > 0 else total
+        groups = [range(first, min(first + size, total)) for first in range(0, total, size)]
+        counts = [positions * sum(len(range(r, x.width, total)) for r in group) for group in groups]
+        self.comm = self._everyone if size == total else self._everyone.subset(groups[own // size])
+        self.count, self._counted = counts[own // size], sum(n for n in counts if n > 1)
+        self.any_has_variance = self._counted > 0
+
+    def averaged(self, statistic: Array) -> Array:
+        """Over all groups, so that the running averages are the same on every rank."""
+        if self.comm is self._everyone:
+            return statistic
+        share = self.count / self._counted / self.comm.size if self.count > 1 else 0.0
+        average = dnnlib.empty(statistic.shape, statistic.dtype)
+        dnnlib.entrywise(lambda value: share * value, statistic, out=average)
+        self._everyone.allreduce(average)
+        return average
+
+
+def _sum(function: Function, x: Array, *others: Array, out: Array) -> None:
+    """Over samples and positions. Sample by sample first, which threads can divide."""
+    if x.shape[2] >= _WORTH_A_SUM:
+        by_sample = dnnlib.empty((*x.shape[:2], 1), x.dtype, "C")
+        dnnlib.reduce(function, x, *others, out=by_sample)
+        dnnlib.reduce(lambda term: term, by_sample, out=out)
+    else:
+        dnnlib.reduce(function, x, *others, out=out)
+
+
+def _per_channel(weights: WeightsProxy | None, absent: float | None = None) -> Any:
+    return absent if weights is None else weights.values.local[None]

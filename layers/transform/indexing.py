@@ -1,0 +1,120 @@
+"""Layers that pick entries at places which another input gives. The places get no gradient."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+import dnnlib
+from distmat.checks import require_none
+from dnnlib import fn
+from dnnlib.lookup import as_column, gather, scatter
+from dnnlib.placeholder import Array
+from layers.layer import Dims
+from layers.whole_samples import WholeSampleLayer, checked_axis, require_dims
+from operators.arguments import Ints
+
+
+class _Indexed(WholeSampleLayer):
+    num_parents = 2
+
+    axis: int | None = None
+
+    def _with_extent(self, extent: int) -> Dims:
+        """The values' dims, with this extent along the indexed axis."""
+        values, indices = self.input_dims
+        fits = math.prod(indices[1:]) == 1
+        require_dims("its indices", indices, fits, "[count]")
+        if self.axis is None and len(values) > 1:
+            raise ValueError(f"it needs an axis, since its values have the dims {list(values)}")
+        self.indexed = k = checked_axis("axis", self.axis or 0, values)
+        return (*values[:k], extent, *values[k + 1 :])
+
+    def _operands(self, source: Array, indices: Array, target: Array) -> tuple[Array, Array, Array]:
+        """As `dnnlib.lookup` takes them: the axes before the indexed one count as more samples."""
+        count, axis = indices.shape[0], 1 + self.indexed
+        outer, inner = math.prod(source.shape[1:axis]), math.prod(source.shape[axis + 1 :])
+        repeated = dnnlib.empty((count, outer, indices.shape[1]), indices.dtype, "C")
+        dnnlib.copy(indices.reshape(count, 1, indices.shape[1]), repeated)
+        source, target = (x.reshape(count * outer, x.shape[axis], inner) for x in (source, target))
+        return source, repeated.reshape(count * outer, indices.shape[1]), target
+
+
+class Gather(_Indexed):
+    """y[i] = x[⌊indices[i]⌋] along `axis`, and 0 for an index out of range."""
+
+    def setup_dims(self) -> Dims:
+        return self._with_extent(self.input_dims[1][0])
+
+    def forward(self, x: Array, indices: Array, y: Array) -> None:
+        gather(*self._operands(x, indices, y))
+
+    def backward(self, x: Array, indices: Array, dy: Array, dx: Array, dindices: Array) -> None:
+        scatter(*self._operands(dy, indices, dx))
+        dnnlib.fill(dindices, 0)
+
+
+class Scatter(_Indexed):
+    """y[⌊indices[i]⌋] += x[i] along `axis`, in zeros of `dims`. Other indices are dropped."""
+
+    dims: Ints = ()
+
+    def setup_dims(self) -> Dims:
+        (values, indices), dims = self.input_dims, self.hinted("dims")
+        if (
+            self._with_extent(indices[0]) != values
+            or len(dims) != len(values)
+            or self._with_extent(dims[self.indexed]) != dims
+        ):
+            raise ValueError(
+                f"it cannot scatter values of {list(values)} by {indices[0]} indices into "
+                f"{list(dims)}; give one index per value along the axis, and keep the other dims"
+            )
+        return dims
+
+    def forward(self, x: Array, indices: Array, y: Array) -> None:
+        scatter(*self._operands(x, indices, y))
+
+    def backward(self, x: Array, indices: Array, dy: Array, dx: Array, dindices: Array) -> None:
+        gather(*self._operands(dy, indices, dx))
+        dnnlib.fill(dindices, 0)
+
+
+class Crop(WholeSampleLayer):
+    """A block of `dims`. The second input has its place along each axis, from 0 to 1.
+
+    With r indices to spare along an axis, the block starts at min(⌊place·(r + 1)⌋, r).
+    """
+
+    num_parents = 2
+
+    dims: Ints = ()
+
+    def setup_dims(self) -> Dims:
+        (whole, places), dims = self.input_dims, self.hinted("dims")
+        if len(dims) != len(whole) or any(map(int.__gt__, dims, whole)):
+            raise ValueError(f"its dims {list(dims)} must fit within its input's {list(whole)}")
+        require_dims("its second input", places, places == (len(whole),), f"[{len(whole)}]")
+        return dims
+
+    def forward(self, x: Array, places: Array, y: Array) -> None:
+        complaint = f"{self.label}: a place is outside [0, 1]; clamp its second input"
+        require_none(self.grid.comm, {complaint: (lambda p: ~((p >= 0) & (p <= 1)), places)})
+        (whole, _), (dims,) = self.input_dims, self.output_dims
+        spare, steps = np.subtract(whole, dims), np.cumprod((1, *whole[:0:-1]))[::-1].copy()
+
+        def start(place: Any, spare: Any, step: Any) -> Any:
+            return fn.minimum(fn.to_int(place * (spare + 1)), spare) * step
+
+        corner = dnnlib.empty((x.shape[0], 1), np.int64)
+        dnnlib.reduce(start, places, spare, steps, out=corner)
+        block = np.ravel_multi_index(tuple(np.indices(dims)), whole).ravel()
+        self.indices = dnnlib.empty((x.shape[0], block.size), np.int64, "C")
+        dnnlib.entrywise(np.add, corner, block, out=self.indices)
+        gather(as_column(x), self.indices, as_column(y))
+
+    def backward(self, x: Array, places: Array, dy: Array, dx: Array, dplaces: Array) -> None:
+        scatter(as_column(dy), self.indices, as_column(dx))
+        dnnlib.fill(dplaces, 0)

@@ -1,0 +1,113 @@
+"""Layers that shrink or enlarge a sample's spatial axes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import dnnlib
+from dnnlib import pooling
+from dnnlib.placeholder import Array
+from dnnlib.window import Window
+from layers.layer import Dims, Layer
+from layers.whole_samples import WholeSampleLayer, require_dims
+from layers.windows import per_axis, slid_over, spatial_extents
+from operators.arguments import Ints
+
+
+class _Resampling(WholeSampleLayer):
+    num_dims: int | None = None
+    has_vectors: bool = False
+
+    def _per_axis(self, name: str, least: int = 1) -> Dims:
+        """The list called `name` if `has_vectors`, else the one value `name`_i."""
+        values, single = getattr(self, name), getattr(self, f"{name}_i")
+        if not values or (single and not self.has_vectors):
+            name, values = f"{name}_i", [single]
+        return per_axis(name, values, len(self.input_dims[0]) - 1, least)
+
+
+class Pooling(_Resampling):
+    """The maximum or mean of each window, in 1 to 3 dimensions. See `dnnlib.pooling`.
+
+    An extent s becomes ⌊(s + 2·pad − window) / stride⌋ + 1.
+    """
+
+    pool_mode: Literal["max", "average", "average_no_pad"]
+    pool_dims: Ints = ()
+    pool_pads: Ints = ()
+    pool_strides: Ints = ()
+    pool_dims_i: int = 0
+    pool_pads_i: int = 0
+    pool_strides_i: int = 0
+
+    def setup_dims(self) -> Dims:
+        extents = spatial_extents(self.input_dims[0], self.num_dims)
+        size, stride = self._per_axis("pool_dims"), self._per_axis("pool_strides")
+        pads = self._per_axis("pool_pads", least=0)
+        if any(map(int.__ge__, pads, size)):
+            raise ValueError(f"its padding {list(pads)} must be below its window {list(size)}")
+        self.window = Window(size, stride, (1,) * len(size), pads, pads)
+        return (self.input_dims[0][0], *slid_over(self.window, extents))
+
+    def forward(self, x: Array, y: Array) -> None:
+        self.chosen = pooling.forward(x, y, self.window, self.pool_mode)
+
+    def backward(self, x: Array, dy: Array, dx: Array) -> None:
+        pooling.backward(dy, self.chosen, dx, self.window, self.pool_mode)
+
+
+class Unpooling(WholeSampleLayer):
+    """Puts each entry where its `hint_layer`, a max Pooling, found that window's maximum."""
+
+    num_parents = 2  # `rewrite` adds the pooling's input
+
+    num_dims: int | None = None
+
+    def rewrite(self) -> list[Layer]:
+        pool = self.hint_layer
+        if not isinstance(pool, Pooling) or pool.pool_mode != "max" or len(self.parents) != 1:
+            raise ValueError("it needs one parent, and a max Pooling as its hint_layer")
+        self.parents += pool.parents
+        self.parent_outputs += pool.parent_outputs
+        self.pool = pool
+        return []
+
+    def setup_dims(self) -> Dims:
+        found, pooled = self.input_dims[0], self.pool.output_dims[0]
+        require_dims("its input", found, found == pooled, f"{list(pooled)} of its hint_layer")
+        return self.input_dims[1]
+
+    def forward(self, x: Array, original: Array, y: Array) -> None:
+        maxima = dnnlib.empty(x.shape, x.dtype, "C")
+        self.chosen = pooling.choose_maxima(original, maxima, self.pool.window)
+        pooling.spread_to_chosen(x, self.chosen, y, self.pool.window)
+
+    def backward(self, x: Array, original: Array, dy: Array, dx: Array, doriginal: Array) -> None:
+        pooling.take_chosen(dy, self.chosen, dx, self.pool.window)
+        dnnlib.fill(doriginal, 0)
+
+
+class Upsample(_Resampling):
+    """Repeats each entry `scale_factors` times along each spatial axis."""
+
+    upsample_mode: Literal["nearest"] = "nearest"
+    scale_factors: Ints = ()
+    scale_factors_i: int = 0
+
+    def setup_dims(self) -> Dims:
+        extents = spatial_extents(self.input_dims[0], self.num_dims)
+        self.factors = self._per_axis("scale_factors")
+        return (self.input_dims[0][0], *map(int.__mul__, extents, self.factors))
+
+    def forward(self, x: Array, y: Array) -> None:
+        dnnlib.copy(*self._repeats(x, y))
+
+    def backward(self, x: Array, dy: Array, dx: Array) -> None:
+        total, repeats = self._repeats(dx, dy)
+        dnnlib.reduce(lambda dy: dy, repeats, out=total)
+
+    def _repeats(self, x: Array, y: Array) -> tuple[Array, Array]:
+        """Each spatial axis as two: which entry, and which repeat of it."""
+        axes = list(zip(x.shape[2:], self.factors, strict=True))
+        once, repeated = [k for n, _ in axes for k in (n, 1)], [k for axis in axes for k in axis]
+        return x.reshape(*x.shape[:2], *once), y.reshape(*x.shape[:2], *repeated)

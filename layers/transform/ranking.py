@@ -1,0 +1,82 @@
+"""Layers that go by the order of a sample's entries. Of equal ones, the lower index comes first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+import dnnlib
+from dnnlib.lookup import as_column, gather, scatter
+from dnnlib.placeholder import Array
+from layers.layer import Dims
+from layers.whole_samples import WholeSampleLayer, require_dims
+
+
+class Sort(WholeSampleLayer):
+    """The flattened sample in ascending or `descending` order. Each gradient follows its entry."""
+
+    descending: bool = False
+
+    def forward(self, x: Array, y: Array) -> None:
+        self.order = _order(x, self.descending)
+        gather(as_column(x), self.order, as_column(y))
+
+    def backward(self, x: Array, dy: Array, dx: Array) -> None:
+        scatter(as_column(dy), self.order, as_column(dx))
+
+
+class InTopK(WholeSampleLayer):
+    """1 at the k largest entries, and 0 elsewhere."""
+
+    differentiable = False
+
+    k: int
+
+    def forward(self, x: Array, y: Array) -> None:
+        top = _order(x, descending=True)[:, : max(self.k, 0)]
+        dnnlib.fill(ones := dnnlib.empty((*top.shape, 1), self.dtype), 1)
+        scatter(ones, top, as_column(y))
+
+
+class _Extremum(WholeSampleLayer):
+    differentiable = False
+
+    _find: ClassVar[Callable[..., Array]]
+
+    def setup_dims(self) -> Dims:
+        require_dims("its input", self.input_dims[0], len(self.input_dims[0]) == 1, "[size]")
+        return (1,)
+
+    def forward(self, x: Array, y: Array) -> None:
+        _locate(type(self)._find, x, y)
+
+
+class Argmax(_Extremum):
+    """The index of the largest entry."""
+
+    _find = np.argmax
+
+
+class Argmin(_Extremum):
+    """The index of the smallest entry."""
+
+    _find = np.argmin
+
+
+def _order(x: Array, descending: bool) -> Array:
+    order = dnnlib.empty((x.shape[0], math.prod(x.shape[1:])), np.int64, "C")
+    _argsort(x.reshape(order.shape), descending, order)
+    return order
+
+
+@dnnlib.kernel(writes="order")
+def _argsort(x: Array, descending: bool, order: Array) -> None:
+    order[...] = np.argsort(-x if descending else x, axis=1, kind="stable")
+
+
+@dnnlib.kernel(writes="y")
+def _locate(find: Callable[..., Array], x: Array, y: Array) -> None:
+    y[:, 0] = find(x, axis=1)

@@ -1,0 +1,112 @@
+"""Layers that reduce a sample, some of its axes, or the mini-batch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+import dnnlib
+from distmat import copy, entrywise_map, partial_sums, reduce
+from dnnlib import fn
+from dnnlib.placeholder import Array
+from layers.layer import Dims, Layer, Matrices
+from layers.whole_samples import WholeSampleLayer, checked_axis
+from operators.arguments import Ints
+
+_SYNONYMS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
+
+
+class Reduction(Layer):
+    """The sum or the mean of a sample's entries."""
+
+    mode: Literal["sum", "mean", "average"] = "sum"
+
+    def setup_dims(self) -> Dims:
+        self.share = 1.0 if self.mode == "sum" else 1 / math.prod(self.input_dims[0])
+        return (1,)
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        copy(partial_sums(lambda x: self.share * x, *inputs, axis=0), *outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        entrywise_map(lambda dy: self.share * dy, *output_grads, out=input_grads)
+
+
+class BatchwiseReduceSum(Layer):
+    """Every sample gets the sum over the whole mini-batch. That is its own adjoint."""
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        entrywise_map(lambda total: total, reduce(lambda x: x, *inputs, axis=1), out=outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        self.fp_compute(output_grads, input_grads)
+
+
+class ChannelwiseMean(WholeSampleLayer):
+    """y[c] = the mean of x[c, …]: global average pooling."""
+
+    def setup_dims(self) -> Dims:
+        self.count = math.prod(self.input_dims[0][1:])
+        return self.input_dims[0][:1]
+
+    def forward(self, x: Array, y: Array) -> None:
+        dnnlib.reduce(lambda x: x / self.count, x.reshape(*y.shape, self.count), out=y[..., None])
+
+    def backward(self, x: Array, dy: Array, dx: Array) -> None:
+        spread = dx.reshape(*dy.shape, self.count)
+        dnnlib.entrywise(lambda dy: dy / self.count, dy[..., None], out=spread)
+
+
+class MultiDimReduction(WholeSampleLayer):
+    """The sum, product, max or min over `axes`, which are removed. Ties share a gradient."""
+
+    axes: Ints
+    mode: Literal["sum", "add", "product", "mul", "max", "maximum", "min", "minimum"] = "sum"
+
+    def setup_dims(self) -> Dims:
+        (dims,) = self.input_dims
+        reduced = {checked_axis("each of axes", axis, dims) for axis in self.axes}
+        self.op: Any = _SYNONYMS.get(self.mode, self.mode)
+        self.kept = tuple(1 if axis in reduced else n for axis, n in enumerate(dims))
+        return tuple(n for axis, n in enumerate(dims) if axis not in reduced) or (1,)
+
+    def forward(self, x: Array, y: Array) -> None:
+        self.y = y.reshape(y.shape[0], *self.kept)
+        if self.op == "product":
+            _product(x, self.y)
+        else:
+            dnnlib.reduce(lambda x: x, x, out=self.y, op=self.op)
+
+    def backward(self, x: Array, dy: Array, dx: Array) -> None:
+        dy = dy.reshape(self.y.shape)
+        if self.op == "sum":
+            dnnlib.copy(dy, dx)
+        elif self.op == "product":
+            _product_gradient(x, dy, dx)
+        else:
+            ties = dnnlib.empty(dy.shape, dy.dtype, "C")
+            dnnlib.reduce(lambda x, y: x == y, x, self.y, out=ties)
+            dnnlib.entrywise(
+                lambda x, y, dy, ties: fn.where(x == y, dy / ties, 0.0), x, self.y, dy, ties, out=dx
+            )
+
+
+def _reduced_axes(y: Array) -> tuple[int, ...]:
+    return tuple(axis for axis in range(1, y.ndim) if y.shape[axis] == 1)
+
+
+@dnnlib.kernel(writes="y")
+def _product(x: Array, y: Array) -> None:
+    with np.errstate(all="ignore"):
+        y[...] = x.prod(_reduced_axes(y), keepdims=True)
+
+
+@dnnlib.kernel(writes="dx")
+def _product_gradient(x: Array, dy: Array, dx: Array) -> None:
+    """dy times all the other factors, which is not y / x if x is 0."""
+    axes, is_zero = _reduced_axes(dy), x == 0
+    factors, other_zeros = np.where(is_zero, 1, x), is_zero.sum(axes, keepdims=True) - is_zero
+    with np.errstate(all="ignore"):
+        dx[...] = np.where(other_zeros > 0, 0, dy * factors.prod(axes, keepdims=True) / factors)

@@ -1,0 +1,95 @@
+"""Layers with no parents that make their output up. Random ones draw alike on any grid."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from distmat import DistMatrix, entrywise_map
+from dnnlib import fn
+from layers.layer import Dims, Layer, Matrices
+from operators.arguments import Ints
+
+
+class Constant(Layer):
+    """Every entry is `value`."""
+
+    num_parents = 0
+
+    value: float = 0.0
+    num_neurons: Ints = ()
+
+    def setup_dims(self) -> Dims:
+        return self.hinted("num_neurons")
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        entrywise_map(lambda: self.value, out=outputs)
+
+
+class MiniBatchIndex(Layer):
+    """Each sample's place in the whole mini-batch."""
+
+    num_parents = 0
+
+    def setup_dims(self) -> Dims:
+        return (1,)
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        entrywise_map(lambda j: j, outputs[0].global_cols, out=outputs)
+
+
+class MiniBatchSize(MiniBatchIndex):
+    """The number of samples in this mini-batch, on all ranks together."""
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        entrywise_map(lambda: self.step.batch_size, out=outputs)
+
+
+class _Random(Layer):
+    num_parents = 0
+
+    neuron_dims: Ints = ()
+
+    def setup_dims(self) -> Dims:
+        return self.hinted("neuron_dims")
+
+    def _draw(self, y: DistMatrix, entry: Callable[..., Any], is_on: bool, resting: float) -> None:
+        counters = *self.random_key, y.global_cols, y.global_rows
+        entrywise_map(lambda *key: entry(*key) if is_on else resting, *counters, out=y)
+
+
+class Gaussian(_Random):
+    """Normal noise; two zeros mean the standard one. With `training_only`, otherwise the mean."""
+
+    mean: float = 0.0
+    stdev: float = 0.0
+    training_only: bool = False
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        stdev, is_on = (
+            self.stdev if self.mean or self.stdev else 1.0,
+            self.step.training or not self.training_only,
+        )
+        self._draw(outputs[0], lambda *key: self.mean + stdev * fn.normal(*key), is_on, self.mean)
+
+
+class Uniform(_Random):
+    """Uniform noise; two zeros mean 0 to 1. With `training_only`, otherwise the midpoint."""
+
+    min: float = 0.0
+    max: float = 0.0
+    training_only: bool = False
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        low, span = self.min, self.max - self.min if self.min or self.max else 1.0
+        is_on = self.step.training or not self.training_only
+        self._draw(outputs[0], lambda *key: low + span * fn.uniform(*key), is_on, low + span / 2)
+
+
+class Bernoulli(_Random):
+    """In training, 1 with the probability `prob`. Otherwise 0."""
+
+    prob: float = 0.0
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        self._draw(outputs[0], lambda *key: fn.uniform(*key) < self.prob, self.step.training, 0.0)

@@ -1,0 +1,131 @@
+"""Every layer in both layouts on 1 to 6 ranks: its values, its gradients and its stored form."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from google.protobuf import text_format
+from numpy.testing import assert_allclose
+
+import deuteron as lbann
+import layers
+from distmat import Grid
+from layers.graph import after_dependencies
+from layers.proto import LAYERS, graph_from_proto
+from operators.family import exported
+from tests.layers.cases import BATCH, CASES
+from tests.support.calculus import numerical_gradient
+from tests.support.grids import on_grid
+from tests.support.offset import Offset
+
+LAYOUTS = ["data_parallel", "model_parallel"]
+SHAPES = [(1, 1), (2, 1), (1, 3), (2, 2), (5, 1), (3, 2)]
+NUMBERS = [pytest.param(k, id=f"{k}-{case.kind.__name__}") for k, case in enumerate(CASES)]
+
+
+class Problem(NamedTuple):
+    batch: dict
+    weights: list
+    trained: np.ndarray  # the output in training
+    predicted: np.ndarray
+    loss: float
+    gradients: list
+
+
+def build(case, layout, through_prototext=False):
+    """The layer, with weights in front of each input."""
+    dims = [np.shape(x)[1:] if isinstance(x, np.ndarray) else x for x in case.inputs]
+    inputs = [
+        lbann.Input(data_field=f"x{k}", dims=d, data_layout=layout) for k, d in enumerate(dims)
+    ]
+    make = case.build or (lambda kind, parents, **arguments: kind(parents, **arguments))
+    y = lbann.Identity(
+        make(case.kind, [*map(Offset, inputs)], data_layout=layout, **case.arguments)
+    )
+    if through_prototext:
+        graph = list(lbann.traverse_layer_graph(after_dependencies([y])))
+        weights = {w.name: w for layer in graph for w in layer.weights}
+        texts = [text_format.MessageToString(layer.to_proto()) for layer in graph]
+        messages = [text_format.Parse(text, LAYERS.message()) for text in texts]
+        read = graph_from_proto(messages, weights)
+        assert [layer.to_proto() for layer in read.values()] == messages
+        y = read[y.name]
+    return y
+
+
+def set_up(case, layout, target_dims, through_prototext=False, **settings):
+    y = build(case, layout, through_prototext)
+    loss = lbann.MeanSquaredError(y, lbann.Input(data_field="target"))
+    model = lbann.Model(objective_function=loss)
+    model.setup(BATCH, {"target": target_dims}, **settings)
+    return model, y
+
+
+@functools.cache
+def problem(number):
+    case, rng = CASES[number], np.random.default_rng(number)
+    xs = [
+        x if isinstance(x, np.ndarray) else rng.uniform(*case.bounds, (BATCH, *x))
+        for x in case.inputs
+    ]
+    batch = {f"x{k}": x for k, x in enumerate(xs)}
+    y = build(case, "data_parallel")
+    probe = lbann.Model(objective_function=lbann.L2Norm2(y))
+    probe.setup(BATCH, dtype="float64", backend="numpy")
+    weights = [rng.uniform(*case.bounds, w.shape) for w in probe.get_weights().values()]
+    weights[: len(xs)] = [0 * w for w in weights[: len(xs)]]
+    reference = case.reference
+    if case.is_random:
+        reference = functools.partial(reference, probe.predict(batch, y, training=True))
+
+    def output(weights, function=reference):
+        return function(*map(np.add, xs, weights), *weights[len(xs) :]).astype(float)
+
+    batch["target"] = target = rng.uniform(-1, 1, output(weights).shape)
+
+    def loss(weights):
+        return ((output(list(weights.values())) - target) ** 2).mean()
+
+    gradients = [0 * w for w in weights]
+    if case.has_gradient:
+        gradients = list(numerical_gradient(loss, dict(enumerate(weights))).values())
+    outputs = output(weights), output(weights, case.otherwise or reference)
+    return Problem(batch, weights, *outputs, loss(dict(enumerate(weights))), gradients)
+
+
+def check(number, layout, grid, tolerance=1e-11, **settings):
+    case, expected = CASES[number], problem(number)
+    settings = {"dtype": "float64", "backend": "numpy", "grid": grid} | settings
+    model, y = set_up(case, layout, expected.trained.shape[1:], **settings)
+    names = list(model.get_weights())
+    model.set_weights(dict(zip(names, expected.weights, strict=True)))
+    close = functools.partial(assert_allclose, rtol=tolerance, atol=tolerance, strict=False)
+
+    predicted = model.predict(expected.batch, y)
+    assert predicted.shape == expected.predicted.shape
+    close(predicted, expected.predicted)
+    if case.otherwise:
+        close(model.predict(expected.batch, y, training=True), expected.trained)
+    loss, gradients = model.gradients(expected.batch)
+    close(loss, expected.loss)
+    for name, gradient in zip(names, expected.gradients, strict=True):
+        slack = max(tolerance, 2e-8 * max(1, loss))  # the finite differences' own error
+        close(gradients.get(name, 0), gradient, rtol=10 * slack, atol=slack, err_msg=name)
+
+
+def test_every_layer_is_in_the_table():
+    assert set(exported(lbann.Layer, vars(layers))) <= {case.kind for case in CASES}
+
+
+@pytest.mark.parametrize("number", NUMBERS)
+def test_layer(number):
+    problem(number)
+    check(number, "data_parallel", Grid(), through_prototext=True)
+    for shape in SHAPES:
+        on_grid(shape, lambda grid: [check(number, layout, grid) for layout in LAYOUTS])
+
+
+@pytest.mark.parametrize("number", NUMBERS)
+def test_layer_in_float32_on_the_best_backend(number):
+    check(number, "data_parallel", Grid(), tolerance=2e-5, dtype="float32", backend=None)

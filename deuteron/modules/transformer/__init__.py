@@ -1,0 +1,17 @@
+"""The parts of a transformer. Read `attention`, then `encoding`."""
+
+from deuteron.modules.transformer.attention import MultiheadAttention
+from deuteron.modules.transformer.encoding import (
+    LearnedInputEncoding,
+    PositionalEncoding,
+    RotaryPositionalEmbedding,
+    SequenceEncoding,
+)
+
+__all__ = [
+    "LearnedInputEncoding",
+    "MultiheadAttention",
+    "PositionalEncoding",
+    "RotaryPositionalEmbedding",
+    "SequenceEncoding",
+]

@@ -1,0 +1,163 @@
+"""Multi-head attention (Vaswani et al., 2017)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import layers
+from deuteron.modules.building import Builder, checked_dropout
+from deuteron.modules.module import Module, Named
+from deuteron.modules.transformer.encoding import SequenceEncoding
+from layers import Layer, Weights
+from operators.arguments import checked_count
+
+
+class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
+    """S queries attend to T keys and values, giving [S, E] for E = `embed_dim`.
+
+    Affine maps take the three inputs to [S, E], [T, E] and [T, E]. Each of the H heads gets
+    P = E/H columns of them, and a fourth map mixes the heads' results::
+
+        y = dropout(softmax(q·kᵀ/√P + mask + bias))·v
+
+    `mask` and `bias` are layers. An entry (i, j) of −1e9 hides key j from query i. They are
+    [H, S, T] with `batch_heads`, which computes all heads in one product, and else [S, T].
+
+    `query_weights`, `key_weights`, `value_weights` and `output_weights` are each a matrix, Glorot
+    normal, and a bias of zeros, named as in `<name>_query_matrix`. With `self_attention` the
+    first three are stacked as `qkv_weights`, like PyTorch's `in_proj_weight` and `in_proj_bias`.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        self_attention: bool = False,
+        batch_heads: bool = True,
+        dropout: float = 0.0,
+        subgraph_branches: int = 0,
+        bias: Layer | None = None,
+        positional_encoding: SequenceEncoding | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        with self._checking():
+            if subgraph_branches > 0:
+                raise ValueError(
+                    f"subgraph_branches={subgraph_branches} would run heads on sub-grids, which "
+                    "are not supported; leave it at 0"
+                )
+            self.embed_dim = checked_count("embed_dim", embed_dim, least=1)
+            self.num_heads = checked_count("num_heads", num_heads, least=1)
+            if embed_dim % num_heads:
+                raise ValueError(
+                    f"{num_heads} heads cannot share embed_dim={embed_dim} equally; make it a "
+                    "multiple of num_heads"
+                )
+            self.dropout, self.bias = checked_dropout(dropout), _checked_addend("bias", bias)
+        self.head_dim = embed_dim // num_heads
+        self.self_attention, self.separate_heads = self_attention, not batch_heads
+        self.subgraph_branches, self.positional_encoding = 0, positional_encoding
+        if self_attention:
+            self.qkv_weights = self._affine_weights("qkv")
+        else:
+            self.query_weights = self._affine_weights("query")
+            self.key_weights = self._affine_weights("key")
+            self.value_weights = self._affine_weights("value")
+        self.output_weights = self._affine_weights("output")
+
+    def forward(
+        self,
+        queries: Layer,
+        keys: Layer,
+        values: Layer,
+        mask: Layer | None = None,
+        seqlen: int | None = None,
+        **options: Any,
+    ) -> Layer:
+        """`seqlen` is for the positional encoding. `options` go to every layer."""
+        with self._checking():
+            mask = _checked_addend("mask", mask)
+            if self.self_attention and not (queries is keys is values):
+                raise ValueError(
+                    "with self_attention=True, the queries, keys and values must be one layer; "
+                    "pass it three times, or make the module with self_attention=False"
+                )
+        new, name = Builder(**options), self._next_instance()
+
+        def affine(x: Layer, weights: list[Weights], name: str, stacked: int = 1) -> Layer:
+            dims = stacked * self.embed_dim
+            return new.ChannelwiseFullyConnected(
+                x, weights=weights, output_channel_dims=dims, name=name
+            )
+
+        if self.self_attention:
+            qkv = affine(queries, self.qkv_weights, f"{name}_qkv_fc", stacked=3)
+            q, k, v = new.split(qkv, 3, self.embed_dim, axis=1, name=f"{name}_qkv_slice")
+        else:
+            q = affine(queries, self.query_weights, f"{name}_queries_fc")
+            k = affine(keys, self.key_weights, f"{name}_keys_fc")
+            v = affine(values, self.value_weights, f"{name}_values_fc")
+        if self.positional_encoding is not None:
+            q, k, v = self.positional_encoding.apply_layer(q, k, v, seqlen, **options)
+        if self.separate_heads:
+            y = self.dot_product_attn_separate_heads(name, q, k, v, mask, **options)
+        else:
+            y = self.dot_product_attn_batched(name, q, k, v, mask, **options)
+        return affine(y, self.output_weights, name)
+
+    # Other kinds of attention override these two.
+
+    def dot_product_attn_batched(
+        self, name: str, q: Layer, k: Layer, v: Layer, mask: Layer | None, **options: Any
+    ) -> Layer:
+        """The heads become a leading axis: [S, E] → [S, H, P] → [H, S, P], and back."""
+        new, heads = Builder(**options), (-1, self.num_heads, self.head_dim)
+        q, k, v = (new.TensorPermute(new.Reshape(x, dims=heads), axes=(1, 0, 2)) for x in (q, k, v))
+        y = self._attend(new, f"{name}_all_heads", q, k, v, mask)
+        return new.Reshape(new.TensorPermute(y, axes=(1, 0, 2)), dims=(-1, self.embed_dim))
+
+    def dot_product_attn_separate_heads(
+        self, name: str, q: Layer, k: Layer, v: Layer, mask: Layer | None, **options: Any
+    ) -> Layer:
+        """Each head has layers of its own."""
+        new = Builder(**options)
+        qs, ks, vs = (
+            new.split(x, self.num_heads, self.head_dim, axis=1, name=f"{name}_{what}_slice")
+            for x, what in ((q, "queries"), (k, "keys"), (v, "values"))
+        )
+        heads = [
+            self._attend(new, f"{name}_head{h}", qs[h], ks[h], vs[h], mask)
+            for h in range(self.num_heads)
+        ]
+        return new.Concatenation(heads, axis=1, name=f"{name}_heads_concat")
+
+    def _attend(
+        self, new: Builder, name: str, q: Layer, k: Layer, v: Layer, mask: Layer | None
+    ) -> Layer:
+        q = new.Scale(q, constant=1 / math.sqrt(self.head_dim), name=f"{name}_scale")
+        scores = new.MatMul(q, k, transpose_b=True, name=f"{name}_matmul")
+        if mask is not None:
+            scores = new.Add(scores, mask, name=f"{name}_mask")
+        if self.bias is not None:
+            scores = new.Add(scores, self.bias, name=f"{name}_attnbias")
+        p = new.ChannelwiseSoftmax(scores, dim=-1, single_dim_mode=True, name=f"{name}_softmax")
+        return new.MatMul(new.drop(p, self.dropout, f"{name}_drop"), v, name=name)
+
+    def _affine_weights(self, role: str) -> list[Weights]:
+        return [
+            Weights(layers.GlorotNormalInitializer(), name=f"{self.name}_{role}_matrix"),
+            Weights(layers.ConstantInitializer(value=0.0), name=f"{self.name}_{role}_bias"),
+        ]
+
+
+def _checked_addend(argument: str, value: object) -> Layer | None:
+    if value is None or value is False:
+        return None
+    if not isinstance(value, Layer):
+        raise TypeError(
+            f"{argument} is added to the attention scores, so it must be one layer or None, "
+            f"not of type {type(value).__name__}"
+        )
+    return value

@@ -50,6 +50,16 @@ def checked(call, as_matrix):
     return Work(call, lambda: np.asarray(as_matrix(call()))[::37, ::41])
 
 
+def stepping(step):
+    """Work that trains, and returns its loss. The updates must agree, not just the start."""
+
+    def evidence():
+        losses = np.array([step() for _ in range(6)])
+        return [losses[0], *(np.diff(losses) * 100)]
+
+    return Work(step, evidence)
+
+
 @dataclass
 class Result:
     seconds: float

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.harness import CORES, Contender, Work, compare, fastest, report_ratio
+from benchmarks.harness import CORES, Contender, compare, fastest, report_ratio, stepping
 
 SIZES = {"small": (32, 256, 1024), "large": (256, 1024, 4096)}
 RATE = 1e-6  # so that the one batch is never learnt, and the gradients keep their size
@@ -16,14 +16,6 @@ def problem(batch, d, h):
         rng.standard_normal(shape, np.float32) / np.float32(shape[1] ** 0.5) for shape in shapes
     ]
     return weights, *rng.standard_normal((2, batch, d), np.float32)
-
-
-def timed(step):
-    def evidence():
-        losses = np.array([step() for _ in range(6)])
-        return [losses[0], *(np.diff(losses) * 100)]  # the updates must agree, not just the start
-
-    return Work(step, evidence)
 
 
 def deuteron_step(size, layout="model_parallel", backend=None):
@@ -40,7 +32,7 @@ def deuteron_step(size, layout="model_parallel", backend=None):
     dims = {field: array.shape[1:] for field, array in batch.items()}
     model.setup(len(x), dims, lbann.Adam(learn_rate=RATE), backend=backend)
     model.set_weights(dict(zip(model.get_weights(), weights, strict=True)))
-    return timed(lambda: model.train_step(batch))
+    return stepping(lambda: model.train_step(batch))
 
 
 def torch_step(size, tensor_parallel=False):
@@ -68,7 +60,7 @@ def torch_step(size, tensor_parallel=False):
         optimizer.step()
         return loss.item()
 
-    return timed(step)
+    return stepping(step)
 
 
 def jax_step(size, devices):
@@ -83,7 +75,7 @@ def jax_step(size, devices):
         return ((x - target) ** 2).mean()
 
     parameters = [place(w.T.copy(), axis=1 - index % 2) for index, w in enumerate(weights)]
-    return timed(peers.jax_adam_step(loss, parameters, list(map(place, batch)), RATE))
+    return stepping(peers.jax_adam_step(loss, parameters, list(map(place, batch)), RATE))
 
 
 def main():

@@ -1,8 +1,9 @@
 """What runs when? Models, training and the command line, under LBANN's Python names.
 
 Reading order: `model` is the user's handle; `engine` sets a graph up and records its steps;
-`trainer` loops over the `data` with `optimizers` and `callbacks`; `cli` is the command line.
-`api` lists the public names.
+`experiment` starts a run, which `trainer` loops over the `data` with `optimizers` and `callbacks`.
+`modules` and `models` build graphs, `proto` and `checkpoint` store them, `compat` lets LBANN's
+scripts in, and `cli` is the command line. `api` lists the public names.
 """
 
 import importlib as _importlib
@@ -11,23 +12,41 @@ import typing as _typing
 
 from deuteron import shadowing as _shadowing
 
+_LAZY = "contrib has_feature launcher lbann_pb2 reader_pb2 util"
+_LAZY_PACKAGES = ("compat", "models", "modules", "proto")
+_loading = False
+
 
 def _load() -> None:
+    global _loading
+    if _loading:  # `from deuteron import x` asks for the attribute before it tries the module
+        return
     _shadowing.check()
-    api = _importlib.import_module("deuteron.api")
+    _loading = True
+    try:
+        api = _importlib.import_module("deuteron.api")
+    finally:
+        _loading = False
     globals().update({name: getattr(api, name) for name in api.__all__}, __all__=api.__all__)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """LBANN's further names, such as `modules` and `reader_pb2`, load at their first use."""
+    if "__all__" not in globals() and (name == "__all__" or not name.startswith("_")):
+        _load()
+    if name in globals():
+        return globals()[name]
+    if name in _LAZY_PACKAGES:
+        return _importlib.import_module(f"deuteron.{name}")
+    is_lbanns = name in _LAZY.split() or name[:1].isupper()
+    if is_lbanns and hasattr(lbann := _importlib.import_module("deuteron.compat.lbann"), name):
+        return getattr(lbann, name)
+    raise AttributeError(f"module 'deuteron' has no attribute {name!r}")
 
 
 if _typing.TYPE_CHECKING:
     from deuteron.api import *  # noqa: F403
 elif "_pytest" not in _sys.modules:
-    _load()
-else:
     # pytest imports this package for its plugin in every project where it is installed. Those
     # must not pay for NumPy, nor find the names `layers` and `operators` taken.
-    def __getattr__(name):
-        if "__all__" not in globals() and (name == "__all__" or not name.startswith("_")):
-            _load()
-        if name not in globals():
-            raise AttributeError(f"module 'deuteron' has no attribute {name!r}")
-        return globals()[name]
+    _load()

@@ -1,11 +1,18 @@
-"""The public names of `deuteron`, which include all those of `layers`."""
+"""The public names of `deuteron`, which include all those of `layers` and of its callbacks."""
 
 import layers
 import operators as ops
-from deuteron.callbacks.callback import Callback
-from deuteron.callbacks.reporting import CallbackPrint, CallbackProgressBar
+from deuteron import callbacks
+from deuteron.callbacks import *  # noqa: F403
+from deuteron.experiment import evaluate, run
 from deuteron.model import Model
-from deuteron.objective import L2WeightRegularization, LayerTerm, Metric, ObjectiveFunction
+from deuteron.objective import (
+    L2WeightRegularization,
+    LayerTerm,
+    Metric,
+    ObjectiveFunction,
+    PythonMetric,
+)
 from deuteron.optimizers import (
     SGD,
     AdaGrad,
@@ -15,7 +22,7 @@ from deuteron.optimizers import (
     Optimizer,
     RMSprop,
 )
-from deuteron.trainer import Trainer, run
+from deuteron.trainer import Trainer
 from layers import *  # noqa: F403
 from operators import DataType
 
@@ -23,9 +30,6 @@ __all__ = [
     "SGD",
     "AdaGrad",
     "Adam",
-    "Callback",
-    "CallbackPrint",
-    "CallbackProgressBar",
     "DataType",
     "HypergradientAdam",
     "L2WeightRegularization",
@@ -35,9 +39,12 @@ __all__ = [
     "NoOptimizer",
     "ObjectiveFunction",
     "Optimizer",
+    "PythonMetric",
     "RMSprop",
     "Trainer",
+    "evaluate",
     "ops",
     "run",
 ]
+__all__ += callbacks.__all__
 __all__ += layers.__all__

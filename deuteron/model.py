@@ -23,6 +23,7 @@ from distmat.comm.verdict import failing_together
 from dnnlib import Backend
 from layers import Layer, Weights, traverse_layer_graph
 from layers.naming import as_list
+from layers.whole_samples import gathered
 from operators import Operator
 from operators.arguments import Argument, checked_count
 from operators.datatype import as_dtype
@@ -145,6 +146,9 @@ class Model:
             raise ValueError(f"the ranks' seeds are {seeds}; give them all the same one")
         return session
 
+    def forget_session(self) -> None:
+        self._session = None
+
     @property
     def is_set_up(self) -> bool:
         return self._session is not None
@@ -197,7 +201,7 @@ class Model:
             part = prediction[first : first + session.batch_size]
             kind = StepKind("predict", len(part), (layer,), training)
             output = session.run(kind, batch, first, turn).outputs[layer][0]
-            part[...] = output.to_numpy().T.reshape(part.shape)
+            part[...] = gathered(output, layer.output_dims[0])
         return prediction
 
     def __call__(self, inputs: Any, **options: Any) -> Any:

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from numpy.typing import DTypeLike
-
-import dnnlib
-from deuteron.callbacks.callback import Callback
-from deuteron.data.split import Mode, Split, as_splits
-from deuteron.model import DEFAULT_SEED, Model
-from deuteron.objective import ObjectiveFunction
-from deuteron.optimizers import Optimizer
-from distmat import Grid
+from deuteron.callbacks.callback import Callback, recorded_hooks
+from deuteron.data.split import Mode, Split
+from deuteron.engine.step import Purpose, Results, StepKind
+from deuteron.model import Model
 from distmat.comm.verdict import failing_together
-from dnnlib import Backend
+from layers import Layer
 from layers.naming import as_list, blaming
 from operators.arguments import checked_count
-from operators.datatype import as_dtype
 
 
 class Trainer:
@@ -31,67 +26,26 @@ class Trainer:
         mini_batch_size: int,
         name: str | None = None,
         random_seed: int | None = None,
+        serialize_io: bool | None = None,
+        training_algo: None = None,
         callbacks: Callback | Iterable[Callback] = (),
     ) -> None:
+        if training_algo is not None:
+            raise NotImplementedError("only plain training is supported; leave training_algo out")
         self.mini_batch_size = checked_count("mini_batch_size", mini_batch_size, least=1)
         self.name, self.random_seed = name or "trainer0", random_seed
+        self.serialize_io, self.training_algo = serialize_io, training_algo
         self.callbacks: list[Callback] = as_list(callbacks)
 
 
-def run(
-    trainer: Trainer,
-    model: Model,
-    data_reader: Any,
-    optimizer: Optimizer | None,
-    *,
-    grid: Grid | None = None,
-    dtype: DTypeLike | None = None,
-    backend: str | Backend | None = None,
-) -> int:
-    """Train for `model.epochs` more epochs, then test. Returns 0, as LBANN's does.
+@dataclass
+class Progress:
+    """What a checkpoint needs of a run, beyond the model: all of it is plain JSON."""
 
-    The data maps "train", "validate" or "test" to its fields, as in `{"samples": x, "labels": y}`.
-    A model that is set up goes on from where it is, by default on the same grid, dtype and backend.
-    """
-    if not isinstance(trainer, Trainer) or not isinstance(model, Model):
-        raise TypeError("run takes a Trainer, a Model, the data and an optimizer, in that order")
-    splits = as_splits(data_reader)
-    epochs = checked_count("epochs", model.epochs, least=0)
-    if epochs and "train" not in splits:
-        raise ValueError(f'the model asks for {epochs} epoch(s), but the data has no "train" part')
-    if epochs and not ObjectiveFunction(model.objective_function).terms:
-        warnings.warn("the model has no objective_function, so it learns nothing", stacklevel=2)
-    _prepare(trainer, model, splits, optimizer, grid, dtype, backend)
-    Run(trainer, model, splits).execute(epochs)
-    return 0
-
-
-def _prepare(
-    trainer: Trainer,
-    model: Model,
-    splits: dict[Mode, Split],
-    optimizer: Optimizer | None,
-    grid: Grid | None,
-    dtype: DTypeLike | None,
-    backend: str | Backend | None,
-) -> None:
-    batch_size = min(trainer.mini_batch_size, max(map(len, splits.values())))
-    dims = {field: d for split in reversed(splits.values()) for field, d in split.dims.items()}
-    seed = trainer.random_seed
-    if not model.is_set_up:
-        seed = DEFAULT_SEED if seed is None else seed
-        model.setup(batch_size, dims, optimizer, grid, as_dtype(dtype), seed, backend)
-        return
-    old = model.session
-    model.carry_on(
-        batch_size,
-        grid or old.network.grid,
-        as_dtype(dtype, old.network.dtype),
-        old.seed if seed is None else seed,
-        dnnlib.get_backend(backend or old.backend),
-    )
-    with failing_together(model.grid.comm):
-        model.session.set_optimizer(optimizer or old.optimizer)
+    samples_done: int = 0  # of the epoch under way
+    totals: dict[str, float] = field(default_factory=dict)  # over those samples
+    memories: dict[str, dict[str, Any]] = field(default_factory=dict)
+    should_stop: bool = False
 
 
 class Run:
@@ -99,79 +53,137 @@ class Run:
 
     During a pass, `mode` is "train", "validate" or "test", `batches_done` counts up to
     `num_batches`, and `latest` and `means` hold the objective and the metrics of the last
-    mini-batch and of the pass so far.
+    mini-batch and of the pass so far. `results` has what `keep` asked for.
     """
 
-    def __init__(self, trainer: Trainer, model: Model, splits: dict[Mode, Split]) -> None:
+    results: Results
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        model: Model,
+        splits: dict[Mode, Split],
+        python_metrics: Mapping[str, Callable[[str, int], float]] | None = None,
+    ) -> None:
         self.trainer, self.model, self.splits = trainer, model, splits
-        self.callbacks = trainer.callbacks + model.callbacks
+        self.session, self.network = model.session, model.session.network
+        self.callbacks = as_list(trainer.callbacks) + as_list(model.callbacks)
         self.mode: Mode = "train"
         self.batches_done = self.num_batches = 0
         self.latest: dict[str, float] = {}
         self.means: dict[str, float] = {}
-        self.should_stop = False
-        """A callback sets this on all ranks to end training after the current epoch."""
+        self.progress, self.is_resumed = Progress(), False
+        self._python_metrics = python_metrics or {}
+        self._kept: dict[Layer, None] = {}
+        self._keeps_gradients = False
 
     @property
     def epoch(self) -> int:
         """The epochs completed, in earlier runs too."""
-        return self.model.session.epochs_done
+        return self.session.epochs_done
 
     @property
     def step(self) -> int:
         """The training steps completed."""
-        return self.model.session.steps_done
+        return self.session.steps_done
 
     @property
     def is_root(self) -> bool:
         """Whether this is the one rank that prints and writes files."""
         return self.model.grid.rank == 0
 
+    @property
+    def should_stop(self) -> bool:
+        """A callback sets this on all ranks to end training after the current epoch."""
+        return self.progress.should_stop
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        self.progress.should_stop = value
+
+    def memory(self, callback: Callback) -> dict[str, Any]:
+        """A place for the callback's own numbers, which checkpoints keep."""
+        alike = [other for other in self.callbacks if type(other) is type(callback)]
+        return self.progress.memories.setdefault(f"{callback.label} {alike.index(callback)}", {})
+
+    def keep(self, layers: Iterable[Layer] = (), gradients: bool = False) -> None:
+        """Have the next step leave these layers' outputs, or the gradients, in `results`."""
+        self._kept |= dict.fromkeys(layers)
+        self._keeps_gradients |= gradients
+
     def execute(self, epochs: int) -> None:
         self.last_epoch = self.epoch + epochs
-        self._check()
-        self._notify("setup")
-        self._notify("on_train_begin")
-        while self.epoch < self.last_epoch and not self.should_stop:
-            self._pass("train", "epoch")
-            self._pass("validate", "validation")
-        self.mode = "train"
-        self._notify("on_train_end")
-        self._pass("test", "test")
-
-    def _check(self) -> None:
-        """A fault in the test data must not wait until training is over."""
-        for callback in self.callbacks:
-            if not isinstance(callback, Callback):
-                raise TypeError(f"callbacks must be objects like CallbackPrint(), not {callback!r}")
-            callback.check_arguments()
+        # A fault in the test data must not wait until training is over.
         for mode, split in self.splits.items():
             with blaming(f'the "{mode}" data'):
-                self.model.session.count_samples(split.fields, "evaluate")
+                self.session.count_samples(split.fields, "evaluate")
+        with self._with_callbacks():
+            self._notify("on_train_begin")
+            while self.epoch < self.last_epoch and not self.should_stop:
+                self._pass("train", "epoch", "train")
+                self._pass("validate", "validation", "evaluate")
+                self.mode = "train"
+                self._notify("on_resumable")
+            self._notify("on_train_end")
+            self._pass("test", "test", "evaluate")
 
-    def _pass(self, mode: Mode, hook: str) -> None:
+    def predict(self, training: bool) -> None:
+        """A test that computes only what the callbacks keep."""
+        self.last_epoch = self.epoch
+        with self._with_callbacks():
+            self._pass("test", "test", "predict", training)
+
+    @contextlib.contextmanager
+    def _with_callbacks(self) -> Iterator[None]:
+        own = self.session.hooks
+        self.session.set_hooks(recorded_hooks(self.callbacks))
+        try:
+            self._notify("setup")
+            yield
+        finally:
+            self.session.set_hooks(own)
+
+    def _pass(self, mode: Mode, hook: str, purpose: Purpose, training: bool | None = None) -> None:
         if mode not in self.splits:
             return
-        split, session, training = self.splits[mode], self.model.session, mode == "train"
-        size = min(self.trainer.mini_batch_size, len(split))
-        self.mode, self.batches_done, self.num_batches = mode, 0, math.ceil(len(split) / size)
-        self.latest, self.means = {}, {}
-        totals: dict[str, float] = {}
+        split, trains = self.splits[mode], purpose == "train"
+        size, progress = self.trainer.mini_batch_size, self.progress if trains else Progress()
+        self.mode, self.batches_done = mode, math.ceil(progress.samples_done / size)
+        starts = range(progress.samples_done, len(split), size)
+        self.num_batches, self.latest, self.means = self.batches_done + len(starts), {}, {}
         self._notify(f"on_{hook}_begin")
-        for first in range(0, len(split), size):
-            self._notify("on_batch_begin" if training else "on_batch_evaluate_begin")
+        for first in starts:
+            self._notify("on_batch_begin" if trains else "on_batch_evaluate_begin")
             stop = min(first + size, len(split))
-            batch = split.batch(first, stop, (session.seed, self.epoch) if training else None)
-            self.latest, _ = self.model.step("train" if training else "evaluate", batch)
+            batch = split.batch(first, stop, (self.session.seed, self.epoch) if trains else None)
+            kept = tuple(self._kept), training, self._keeps_gradients and trains
+            self._step(StepKind(purpose, stop - first, *kept), batch)
             for name, value in self.latest.items():
-                totals[name] = totals.get(name, 0.0) + value * (stop - first)
-                self.means[name] = totals[name] / stop
-            self.batches_done += 1
-            self._notify("on_batch_end" if training else "on_batch_evaluate_end")
+                progress.totals[name] = progress.totals.get(name, 0.0) + value * (stop - first)
+                self.means[name] = progress.totals[name] / stop
+            self.batches_done, progress.samples_done = self.batches_done + 1, stop
+            self._notify("on_batch_end" if trains else "on_batch_evaluate_end")
+            if trains and stop < len(split):
+                self._notify("on_resumable")
         for name, mean in self.means.items():
             self.model.history.setdefault(mode, {}).setdefault(name, []).append(mean)
-        session.epochs_done += training
+        self.session.epochs_done += trains
+        progress.samples_done, progress.totals = 0, {}
         self._notify(f"on_{hook}_end")
+
+    def _step(self, kind: StepKind, batch: Mapping[str, Any]) -> None:
+        self._kept, self._keeps_gradients = {}, False
+        if kind.outputs:
+            self.session.count_samples(batch, kind.purpose, kind.outputs)
+        turn = 0 if kind.purpose == "train" else self.batches_done
+        self.results = self.session.run(kind, batch, turn=turn)
+        if self.results.totals is not None:
+            self.latest = self.session.statistics(self.results.totals, kind.batch_size)
+        comm, path = self.model.grid.comm, f"{self.trainer.name}/{self.model.name}"
+        for name, function in self._python_metrics.items():
+            with failing_together(comm):
+                value = float(function(path, comm.rank))
+            self.latest[name] = comm.allgather_object(value)[0]
 
     def _notify(self, hook: str) -> None:
         for callback in self.callbacks:

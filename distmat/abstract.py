@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from distmat.distribution import MD, STAR, Dist, Pair, cross_dims, layout_of
 from distmat.grid import Grid
 from distmat.layout import Box, Layout, box_shape
 from dnnlib.placeholder import Array
+
+_stored = lru_cache(maxsize=4096)(Layout.stored)
 
 
 class AbstractDistMatrix:
@@ -83,7 +86,7 @@ class AbstractDistMatrix:
     @property
     def indices(self) -> Box:
         """The global rows and columns of the local matrix, as two ranges."""
-        return self.layout.stored(self._shape, self._grid.rank)
+        return _stored(self.layout, self._shape, self._grid.rank)
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -216,6 +219,8 @@ class AbstractDistMatrix:
         return self.layout.mesh.size(self._dist[axis].dims)
 
     def _checked_align(self, axis: int, align: Any) -> int:
+        if type(align) is int and align == 0:
+            return 0
         if not isinstance(align, int | np.integer) or not 0 <= align < self._stride(axis):
             raise ValueError(
                 f"the {('col', 'row')[axis]} alignment of {self._dist[axis]} on a {self._grid} "
@@ -224,6 +229,8 @@ class AbstractDistMatrix:
         return int(align)
 
     def _checked_root(self, root: Any) -> int:
+        if type(root) is int and root == 0:
+            return 0
         count = self.layout.mesh.size(cross_dims(self._dist))
         if not isinstance(root, int | np.integer) or not 0 <= root < count:
             raise ValueError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from dnnlib.placeholder import Array
 
 def require_none(
     comm: Communicator,
-    faults: Mapping[str, tuple[Function, Array]],
+    faults: Sequence[tuple[str, Function, Array]],
     error: type[Exception] = ValueError,
 ) -> None:
     """Raise the first complaint whose condition holds for an entry of any rank's array.
@@ -22,10 +22,10 @@ def require_none(
     All of them share one all-reduce.
     """
     counts = dnnlib.empty((len(faults),), np.int64)
-    for k, (condition, array) in enumerate(faults.values()):
+    for k, (_, condition, array) in enumerate(faults):
         dnnlib.reduce(condition, array, out=counts[k : k + 1].reshape((1,) * array.ndim))
     comm.allreduce(counts)
-    _raise_first(counts, tuple(faults), error)
+    _raise_first(counts, [complaint for complaint, _, _ in faults], error)
 
 
 @dnnlib.kernel

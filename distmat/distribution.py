@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from distmat.layout import Cyclic, Layout
@@ -21,11 +21,13 @@ class Dist(enum.Enum):
     STAR = "STAR"  # not at all: each rank has every index
     CIRC = "CIRC"  # not at all: one rank has the whole matrix
 
-    @property
+    __hash__ = object.__hash__  # an enum's own is slow, and every cached layout is found by it
+
+    @cached_property
     def dims(self) -> Dims:
         return _DIMS[self.name]
 
-    @property
+    @cached_property
     def coarse(self) -> Dist:
         """The distribution that this one splits further (`El::Partial`)."""
         return {VC: MC, VR: MR}.get(self, self)

@@ -141,8 +141,10 @@ class ElementalMatrix(AbstractDistMatrix):
         self._shape = shape
         size = math.prod(local_shape := self.local_shape)
         if self._storage is None or self._storage.size < size:
-            self._storage = dnnlib.empty([size], self._dtype)
-        self._local = self._storage[:size].reshape(local_shape, order="F")
+            self._local = self._storage = dnnlib.empty(local_shape, self._dtype)
+        else:
+            entries = self._storage.reshape(-1, order="F")
+            self._local = entries[:size].reshape(local_shape, order="F")
 
     def align(self, col_align: int, row_align: int, constrain: bool = True) -> None:
         """Put entry (0, 0) on these ranks of `col_comm` and `row_comm`."""
@@ -253,11 +255,11 @@ class ElementalMatrix(AbstractDistMatrix):
         view._become_view(self._local.T, self._locked)
         return view
 
-    def with_local(self, local: Array) -> Self:
+    def with_local(self, local: Array, locked: bool = False) -> Self:
         """A view that is distributed like this matrix, over other local entries."""
         view = self._twin()
         view._dtype = local.dtype
-        view._become_view(local, locked=self._locked and not local.flags.writeable)
+        view._become_view(local, locked or (self._locked and not local.flags.writeable))
         return view
 
     def require_writable(self, action: str) -> None:

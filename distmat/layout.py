@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeAlias
 
 from distmat.mesh import Dims, Mesh, dims_name
@@ -85,6 +86,13 @@ class Layout:
         for split in self.axes:
             if isinstance(split, Blocks) and len(split.bounds) != self.mesh.size(split.dims) + 1:
                 raise ValueError(f"{split} needs one more bound than it has ranks")
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.mesh, self.axes, self.partial, self.root))
 
     @property
     def split_dims(self) -> Dims:

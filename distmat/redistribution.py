@@ -81,6 +81,12 @@ def read_proxy(source: Matrix, dist: Pair, aligned_with: ElementalMatrix | None 
     If every entry is in place already, this is a view and costs nothing. A transposed view stays
     row-major, so that moving it does not also transpose it in memory.
     """
+    if (
+        source.dist == dist
+        and source.partial is STAR
+        and (aligned_with is None or aligned_with.lies_like(source))
+    ):
+        return source.with_local(source.local, locked=True)
     flipped = source.transposed
     source, dist = (source.T, (dist[1], dist[0])) if flipped else (source, dist)
     proxy = type(source)(source.grid, dist, source.dtype, backend=source.backend)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeAlias
 
@@ -51,7 +52,7 @@ class Placeholder:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    @property
+    @cached_property
     def flags(self) -> Any:
         return self._phantom().flags
 
@@ -72,7 +73,7 @@ class Placeholder:
         # A trailing ellipsis makes NumPy return a view even of a single entry.
         return self._view(lambda array: array[parts if ... in parts else (*parts, ...)])
 
-    @property
+    @cached_property
     def geometry(self) -> tuple[Any, ...]:
         """Equal for two placeholders that order their entries alike in memory."""
         steps = [stride for stride, n in zip(self.strides, self.shape, strict=True) if n > 1]

@@ -87,4 +87,4 @@ def parsed(kind: Any, data: bytes) -> Any:
 
 
 def _damaged(reason: object) -> ValueError:
-    return ValueError(f"this is not a whole stored operator or class ({reason}); store it again")
+    return ValueError(f"this is not a whole stored message ({reason}); store it again")

@@ -24,7 +24,7 @@ class UserError(Exception):
 def plain_errors() -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError, RuntimeError) as error:
+    except (ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPointError) as error:
         raise UserError(str(error)) from error
 
 

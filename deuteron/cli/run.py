@@ -1,4 +1,4 @@
-"""`deuteron run`: run a Python script on each rank"""
+"""`deuteron run`: run a Python script, which may `import lbann`, on each rank"""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deuteron import shadowing
+from deuteron import compat, shadowing
 from deuteron.cli.job import UserError, add_job_arguments, join_job
 from distmat.comm.failure import abort
 
@@ -30,6 +30,7 @@ def execute(options: argparse.Namespace) -> int:
     except ImportError as error:
         raise UserError(str(error)) from None
     comm = join_job(options)
+    compat.install()
     # Scripts often draw their data or initial values, and all ranks must get the same.
     random.seed(0)
     np.random.seed(0)

@@ -7,35 +7,35 @@ import json
 import math
 import os
 from pathlib import Path
+from typing import Any
 
-from deuteron.callbacks.reporting import CallbackProgressBar
+from deuteron.callbacks.reporting import CallbackPrint, CallbackProgressBar
+from deuteron.cli.classifiers import CLASSIFIERS, classifier
 from deuteron.cli.job import UserError, add_job_arguments, join_job, plain_errors, positive
 from deuteron.data.digits import read_digits
 from deuteron.data.idx import read_idx_folder
 from deuteron.data.labelled import LabelledData
+from deuteron.experiment import run
 from deuteron.model import DEFAULT_SEED, Model
 from deuteron.objective import Metric
-from deuteron.optimizers import Adam
-from deuteron.trainer import Trainer, run
+from deuteron.optimizers import Adam, Optimizer
+from deuteron.trainer import Trainer
 from distmat import Grid
 from distmat.comm.verdict import failing_together
 from dnnlib import get_backend, num_threads
-from layers import (
-    CategoricalAccuracy,
-    CrossEntropy,
-    Dropout,
-    FullyConnected,
-    Input,
-    Layer,
-    Relu,
-    Softmax,
-)
+from layers import CategoricalAccuracy
+
+_EPOCHS, _BATCH_SIZE = 20, 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", default="digits", help="digits (the default), or a folder of IDX files")
-    add("--model", default="mlp", choices=["mlp"], help="default: mlp")
+    add("--data", help="digits (the default), or a folder of IDX files")
+    add(
+        "--model",
+        default="mlp",
+        help="mlp (the default), lenet, or a prototext file, whose settings replace the defaults",
+    )
     add_job_arguments(parser)
     add(
         "--layout",
@@ -43,19 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["model", "data"],
         help="what to split (default: model)",
     )
-    add("--epochs", type=positive, default=20, help="default: 20")
-    add("--batch-size", type=positive, default=64, help="over all ranks (default: 64)")
-    add("--learning-rate", type=float, default=1e-3, help="Adam's (default: 0.001)")
+    add("--epochs", type=positive, help=f"default: {_EPOCHS}")
+    add("--batch-size", type=positive, help=f"over all ranks (default: {_BATCH_SIZE})")
+    add("--learning-rate", type=float, help="default: Adam with 0.001")
     add(
         "--hidden",
         type=positive,
         nargs="+",
-        default=[256, 128, 100],
         metavar="WIDTH",
-        help="the MLP's hidden layers (default: 256 128 100)",
+        help="the hidden dense layers (default: 256 128 100, and 128 for lenet)",
     )
     add("--dropout", type=float, default=0.1, help="the share of units to drop (default: 0.1)")
-    add("--seed", type=int, default=DEFAULT_SEED, help=f"default: {DEFAULT_SEED}")
+    add("--seed", type=int, help=f"default: {DEFAULT_SEED}")
     add("--dtype", default="float32", choices=["float32", "float64"], help="default: float32")
     add("--backend", help="default: the best that `deuteron info` lists")
     add("--json", type=Path, metavar="FILE", help="write the results there")
@@ -69,31 +68,55 @@ def execute(options: argparse.Namespace) -> int:
         with failing_together(comm):
             if options.json and comm.rank == 0:
                 _check_writable(options.json)
-            data, backend = _read(options.data), get_backend(options.backend)
-        grid, model = Grid.tall(comm), _classifier(options, data.num_classes)
+            (trainer, model, data, optimizer), about = _experiment(options)
+            backend = get_backend(options.backend)
+        grid = Grid.tall(comm)
         if comm.rank == 0:
             print(
-                f"Training a {options.layout}-parallel {options.model} on {options.data} "
-                f"({len(data.train.labels):,} samples): {grid} grid, {num_threads()} thread(s) "
-                f"per rank, {backend.name} backend",
+                f"Training {about}: {grid} grid, {num_threads()} thread(s) per rank, "
+                f"{backend.name} backend",
                 flush=True,
             )
-        trainer = Trainer(options.batch_size, random_seed=options.seed)
-        optimizer = Adam(learn_rate=options.learning_rate)
-        run(
-            trainer,
-            model,
-            data.splits(),
-            optimizer,
-            grid=grid,
-            dtype=options.dtype,
-            backend=backend,
-        )
+        run(trainer, model, data, optimizer, grid=grid, dtype=options.dtype, backend=backend)
+        results = _results(model)
         if options.json and comm.rank == 0:
-            options.json.write_text(json.dumps(_results(model), indent=2) + "\n")
-        if not math.isfinite(model.history["train"]["objective"][-1]):
+            options.json.write_text(json.dumps(results, indent=2) + "\n")
+        if results["losses"][-1:] == [None]:
             raise UserError("the loss is no longer finite; try a lower --learning-rate")
     return 0
+
+
+def _experiment(options: argparse.Namespace) -> tuple[tuple[Trainer, Model, Any, Optimizer], str]:
+    """The arguments of `run`, and a few words on them. An option beats what a file says."""
+    trainer = model = data = optimizer = None
+    if options.model not in CLASSIFIERS:
+        trainer, model, data, optimizer = _load(options.model)
+    about = options.model if model else f"a {options.layout}-parallel {options.model}"
+    if options.data or data is None:
+        labelled = _read(options.data or "digits")
+        model, data = model or classifier(options, labelled.num_classes), labelled.splits()
+        about += f" on {options.data or 'digits'} ({len(labelled.train.labels):,} samples)"
+    assert model is not None
+    trainer, optimizer = trainer or Trainer(_BATCH_SIZE), optimizer or Adam()
+    model.epochs = options.epochs or (_EPOCHS if options.model in CLASSIFIERS else model.epochs)
+    trainer.mini_batch_size = options.batch_size or trainer.mini_batch_size
+    if options.seed is not None:
+        trainer.random_seed = options.seed
+    if options.learning_rate is not None:
+        optimizer.learn_rate = options.learning_rate
+    if not any(isinstance(c, CallbackPrint | CallbackProgressBar) for c in model.callbacks):
+        model.callbacks.append(CallbackProgressBar())
+    return (trainer, model, data, optimizer), about
+
+
+def _load(file: str) -> tuple[Trainer | None, Model | None, Any, Optimizer | None]:
+    from deuteron.proto import load_prototext
+
+    if not Path(file).is_file():
+        raise UserError(f"--model must be mlp, lenet or a prototext file, and {file} is none")
+    if (experiment := load_prototext(file)).model is None:
+        raise UserError(f"{file} has no model; name a file that has a `model {{ ... }}`")
+    return experiment
 
 
 def _read(source: str) -> LabelledData:
@@ -106,36 +129,25 @@ def _read(source: str) -> LabelledData:
     return read_idx_folder(Path(source))
 
 
-def _classifier(options: argparse.Namespace, num_classes: int) -> Model:
-    layout = f"{options.layout}_parallel"
-    hidden: Layer = Input(data_field="samples")
-    labels = Input(data_field="labels")
-    for width in options.hidden:
-        hidden = FullyConnected(hidden, num_neurons=width, has_bias=True, data_layout=layout)
-        hidden = Relu(hidden, data_layout=layout)
-        hidden = Dropout(hidden, keep_prob=1 - options.dropout, data_layout=layout)
-    logits = FullyConnected(hidden, num_neurons=num_classes, has_bias=True, data_layout=layout)
-    # A few classes are not worth splitting: whole samples need no message for the softmax.
-    probabilities = Softmax(logits, name="probabilities")
-    return Model(
-        options.epochs,
-        objective_function=CrossEntropy(probabilities, labels),
-        metrics=[Metric(CategoricalAccuracy(probabilities, labels), name="accuracy", unit="%")],
-        callbacks=[CallbackProgressBar()],
-    )
-
-
 def _check_writable(path: Path) -> None:
     """Find out now, not after the training."""
     if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
         raise UserError(f"--json cannot write {path}; name a file in a folder that exists")
 
 
-def _results(model: Model) -> dict[str, object]:
-    losses = model.history["train"]["objective"]
+def _results(model: Model) -> dict[str, Any]:
+    losses, tested = (
+        model.history.get("train", {}).get("objective", []),
+        model.history.get("test", {}),
+    )
+    accuracies = [
+        tested[metric.name][-1] / (100 if metric.unit == "%" else 1)
+        for metric in model.metrics
+        if tested and isinstance(metric, Metric) and isinstance(metric.layer, CategoricalAccuracy)
+    ]
     return {
         "losses": [loss if math.isfinite(loss) else None for loss in losses],
-        "test_accuracy": model.history["test"]["accuracy"][-1] / 100,
+        "test_accuracy": accuracies[0] if accuracies else None,
         "ranks": model.grid.size,
         "grid": str(model.grid),
         "backend": model.session.backend.name,

@@ -57,7 +57,10 @@ def _read(file: IO[bytes], count: int) -> bytearray:
 
 def read_idx_folder(folder: Path) -> LabelledData:
     """The four files of a set like MNIST. Pixels stored as bytes are scaled to lie in [0, 1]."""
-    train, test = (_read_part(folder, part) for part in _PARTS)
+    train, test = (
+        read_labelled(_find(folder, part, "images"), _find(folder, part, "labels"))
+        for part in _PARTS
+    )
     if train.samples.shape[1:] != test.samples.shape[1:]:
         raise ValueError(
             f"the training and test images in {folder} must have one shape, not "
@@ -66,8 +69,7 @@ def read_idx_folder(folder: Path) -> LabelledData:
     return LabelledData(train, test, scale=1 / 255 if train.samples.dtype == np.uint8 else 1)
 
 
-def _read_part(folder: Path, part: str) -> Labelled:
-    image_file, label_file = (_find(folder, part, what) for what in ("images", "labels"))
+def read_labelled(image_file: Path, label_file: Path) -> Labelled:
     images, labels = read_idx(image_file), read_idx(label_file)
     if labels.shape != images.shape[:1] or not images.size:
         raise ValueError(

@@ -30,8 +30,12 @@ class LabelledData:
         classes = np.arange(self.num_classes)
         return {
             mode: {
-                "samples": Converted(part.samples, lambda x: x * np.float32(self.scale)),
-                "labels": Converted(part.labels, lambda labels: labels[:, None] == classes),
+                "samples": Converted(
+                    part.samples, lambda x: x * np.float32(self.scale), part.samples.shape[1:]
+                ),
+                "labels": Converted(
+                    part.labels, lambda labels: labels[:, None] == classes, classes.shape
+                ),
             }
             for mode, part in (("train", self.train), ("test", self.test))
         }
@@ -40,10 +44,13 @@ class LabelledData:
 class Converted:
     """An array whose rows pass through `convert` when they are read."""
 
-    def __init__(self, array: Any, convert: Callable[[Any], NDArray[Any]]) -> None:
-        self._array, self._convert = array, convert
-        first = self[:1]
-        self.shape, self.dtype = (len(array), *first.shape[1:]), first.dtype
+    dtype = np.dtype(np.float64)
+
+    def __init__(
+        self, array: Any, convert: Callable[[Any], NDArray[Any]], dims: tuple[int, ...]
+    ) -> None:
+        self._array, self._convert, self.shape = array, convert, (len(array), *dims)
+        self.release = getattr(array, "release", lambda: None)
 
     def __len__(self) -> int:
         return len(self._array)

@@ -18,9 +18,11 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 
 
 class Split:
-    """Fields that have a row for each sample."""
+    """Fields that have a row for each sample, or those of their rows that `samples` lists."""
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
+    def __init__(
+        self, fields: Mapping[str, Any], samples: NDArray[Any] | None = None, shuffles: bool = True
+    ) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise TypeError("it must map each field to an array, as in {'samples': x, 'labels': y}")
         self.fields = {name: by_position(name, field) for name, field in fields.items()}
@@ -28,7 +30,8 @@ class Split:
         sizes = {name: shape[0] for name, shape in shapes.items()}
         if len(set(sizes.values())) > 1 or 0 in sizes.values():
             raise ValueError(f"all fields need the same number of samples, at least 1, not {sizes}")
-        self._size = max(sizes.values())
+        self._size = max(sizes.values()) if samples is None else len(samples)
+        self._samples, self._shuffles = samples, shuffles
         self.dims = {name: shape[1:] or (1,) for name, shape in shapes.items()}
         self._shuffle: Shuffle | None = None
 
@@ -37,12 +40,15 @@ class Split:
 
     def batch(self, first: int, stop: int, shuffle_key: tuple[int, ...] | None) -> Batch:
         """The samples at these places of a pass. Nothing is read until a rank takes its part."""
-        if shuffle_key is None:
+        if shuffle_key is None or not self._shuffles:
             indices = np.arange(first, stop)
         else:
             if self._shuffle is None or self._shuffle.key != shuffle_key:
                 self._shuffle = Shuffle(self._size, shuffle_key)
             indices = self._shuffle.samples(first, stop)
+        indices = indices if self._samples is None else self._samples[indices]
+        for field in self.fields.values():  # one that holds the last mini-batch's samples
+            getattr(field, "release", lambda: None)()
         return {name: _Rows(field, indices, self.dims[name]) for name, field in self.fields.items()}
 
 

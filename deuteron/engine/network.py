@@ -76,12 +76,12 @@ class Network:
         self.weights = list(dict.fromkeys(w for layer in self.layers for w in layer.weights))
         for weights in self.weights:
             weights.trainable &= not isinstance(weights.optimizer, NoOptimizer)
-        self.layer_by_name = _by_name("layers", self.layers)
-        self.weights_by_name = _by_name("weights", self.weights)
+        self.layer_by_name = by_name("layers", self.layers)
+        self.weights_by_name = by_name("weights", self.weights)
 
         self.terms = [LayerTerm(self._scalar(t.layer, "the objective"), t.scale) for t in terms]
         self.metrics = [Metric(self._scalar(m.layer, "a metric"), m.name, m.unit) for m in metrics]
-        _by_name("metrics", all_metrics, reserved="objective")
+        by_name("metrics", all_metrics, reserved="objective")
         self.reported = reported_layers(self.terms, self.metrics)
         self.l2_scales = self._l2_scales(objective)
 
@@ -164,7 +164,7 @@ def _private_copies(originals: Sequence[Layer]) -> dict[Any, Any]:
     return copies
 
 
-def _by_name(what: str, objects: Sequence[Named], reserved: str | None = None) -> dict[str, Named]:
+def by_name(what: str, objects: Sequence[Named], reserved: str | None = None) -> dict[str, Named]:
     for name, count in Counter(x.name for x in objects).items():
         if count > 1 or name == reserved:
             problem = f"{count} {what} are" if count > 1 else f"none of the {what} may be"

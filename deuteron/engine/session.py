@@ -77,6 +77,10 @@ class Session:
             self.optimizers[weights] = state
         self._steps.clear()
 
+    @property
+    def hooks(self) -> Hooks:
+        return self._machinery.hooks
+
     def set_hooks(self, hooks: Hooks) -> None:
         if hooks != self._machinery.hooks:
             self._machinery.hooks = hooks

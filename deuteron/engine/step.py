@@ -18,7 +18,7 @@ from dnnlib import Backend
 from dnnlib.placeholder import Array
 from dnnlib.recording.placement import Arena
 from dnnlib.recording.program import Program
-from dnnlib.recording.tape import Recording, labelled
+from dnnlib.recording.tape import Recording, labelled, without_collection
 from layers import Layer, Weights
 from layers.layer import StepContext
 
@@ -127,14 +127,15 @@ class RecordedStep(Step):
 
     def __init__(self, machinery: Machinery, kind: StepKind) -> None:
         super().__init__(machinery, kind)
-        with dnnlib.using(machinery.backend), Recording() as self.recording:
+        with without_collection(), dnnlib.using(machinery.backend), Recording() as self.recording:
             self._sweep = self._new_sweep()
             self._results = self._perform(self._sweep)
         self._replay: Callable[[], None] | None = None
 
     def load(self, batch: Batch, first: int) -> None:
         if self._replay is None:
-            self._replay = self._bind()
+            with without_collection():
+                self._replay = self._bind()
         for inlet in self._inlets:
             inlet.fill(batch, first)
 

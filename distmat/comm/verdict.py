@@ -15,7 +15,7 @@ def failing_together(comm: Communicator) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        comm.allgather_object(_portable(error))
+        comm.allgather_object(portable(error))
         raise
     for rank, failure in enumerate(comm.allgather_object(None)):
         if failure is not None:
@@ -23,7 +23,8 @@ def failing_together(comm: Communicator) -> Iterator[None]:
             raise failure
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
+    """A copy that another process can unpickle."""
     try:
         twin: Exception = pickle.loads(pickle.dumps(error))
     except Exception:

@@ -20,12 +20,17 @@ def world() -> Communicator:
     """All ranks of the job. The first call starts MPI, but only if a launcher started us."""
     if (simulated := _simulated.get()) is not None:
         return simulated
-    mpi = sys.modules.get("mpi4py.MPI")
-    if was_launched() or (mpi is not None and mpi.Is_initialized()):
+    if is_in_job():
         from distmat.comm.mpi import start
 
         return start()
     return _alone()
+
+
+def is_in_job() -> bool:
+    """Whether this is a rank, real or simulated, and not a plain process."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return bool(_simulated.get() or was_launched() or (mpi is not None and mpi.Is_initialized()))
 
 
 @cache

@@ -28,12 +28,14 @@ class _Sample(NamedTuple):
 
 
 def move_channels_last(calls: Sequence[Call], keep: Iterable[Placeholder]) -> list[Call]:
+    if not (seeds := list(_transposed(calls))):
+        return list(calls)
     users: dict[Buffer, list[Call]] = defaultdict(list)
     for call in calls:
         for array in call.arrays():
             users[array.buffer].append(call)
     tried, moved = {array.buffer for array in keep}, dict[Buffer, _Sample]()
-    for buffer, sample in _transposed(calls):
+    for buffer, sample in seeds:
         pending = [buffer]  # and from there on to whatever is computed entry by entry with it
         while pending:
             if (buffer := pending.pop()) in tried:

@@ -50,6 +50,10 @@ class Aliases:
         self._homes[guest.buffer] = replace(host, offset=host.offset - guest.offset)
         table[host.buffer].last = max(table[host.buffer].last, table[guest.buffer].last)
 
+    def apply(self, call: Call) -> Call:
+        has_guests = any(array.buffer in self._homes for array in call.arrays())
+        return call.with_arrays(self.resolve) if has_guests else call
+
     def resolve(self, array: Placeholder) -> Placeholder:
         while (home := self._homes.get(array.buffer)) is not None:
             array = replace(array, buffer=home.buffer, offset=home.offset + array.offset)
@@ -92,7 +96,7 @@ def elide_copies(
     table = lifetimes(calls, map(aliases.resolve, keep))
     kept = []
     for position, call in enumerate(calls):
-        call = call.with_arrays(aliases.resolve)
+        call = aliases.apply(call)
         if is_copy(call) and len({array.geometry for array in call.arrays()}) == 1:
             source, target = call.arguments["operands"][0], call.written()[0]
             life = table[target.buffer]
@@ -123,7 +127,7 @@ def overwrite_dead_operands(
     table = lifetimes(calls, map(aliases.resolve, keep))
     rewritten = []
     for position, call in enumerate(calls):
-        call = call.with_arrays(aliases.resolve)
+        call = aliases.apply(call)
         for output in call.written() if call.kernel is map_kernel else ():
             if not output.is_whole_temporary or table[output.buffer].first != position:
                 continue
@@ -140,5 +144,5 @@ def overwrite_dead_operands(
                     aliases.merge(output, operand, table)
                     life.writes.append(position)
                     break
-        rewritten.append(call.with_arrays(aliases.resolve))
+        rewritten.append(aliases.apply(call))
     return rewritten

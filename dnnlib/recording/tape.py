@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from dnnlib.profiling import Path, active_profile, open_regions, region
 if TYPE_CHECKING:
     from dnnlib.backend import Backend
     from dnnlib.primitive import Kernel
+
+_ARRAYS = (np.ndarray, Placeholder)
 
 _active: ContextVar[Recording | None] = ContextVar("recording", default=None)
 _label: ContextVar[str] = ContextVar("label", default="")
@@ -36,20 +40,28 @@ class Call:
     regions: Path = ()
 
     def arrays(self) -> list[Placeholder]:
-        return _placeholders(self.arguments.values())
+        return self._arrays[0]
 
     def written(self) -> list[Placeholder]:
-        return _placeholders(v for k, v in self.arguments.items() if k in self.kernel.writes)
+        return self._arrays[1]
+
+    @cached_property
+    def _arrays(self) -> tuple[list[Placeholder], list[Placeholder]]:
+        """Every pass asks for these, several times."""
+        outputs = [value for name, value in self.arguments.items() if name in self.kernel.writes]
+        return _placeholders(self.arguments.values()), _placeholders(outputs)
 
     def with_arrays(self, convert: Callable[[Array], Array]) -> Call:
         """The same call, with each array replaced by `convert(array)`."""
 
-        def visit(value: Any) -> Any:
-            if type(value) in (tuple, list):
-                return tuple(map(visit, value))
-            return convert(value) if isinstance(value, np.ndarray | Placeholder) else value
+        arguments = {name: _converted(value, convert) for name, value in self.arguments.items()}
+        return Call(self.kernel, arguments, self.backend, self.label, self.regions)
 
-        return replace(self, arguments={name: visit(v) for name, v in self.arguments.items()})
+
+def _converted(value: Any, convert: Callable[[Array], Array]) -> Any:
+    if type(value) in (tuple, list):
+        return tuple([_converted(entry, convert) for entry in value])
+    return convert(value) if isinstance(value, _ARRAYS) else value
 
 
 def _placeholders(values: Iterable[Any]) -> list[Placeholder]:
@@ -112,3 +124,15 @@ def labelled(label: str) -> Iterator[None]:
             yield
     finally:
         _label.reset(token)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Recording makes many objects that all stay alive, which the collector would scan in vain."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -101,7 +101,7 @@ class Crop(WholeSampleLayer):
 
     def forward(self, x: Array, places: Array, y: Array) -> None:
         complaint = f"{self.label}: a place is outside [0, 1]; clamp its second input"
-        require_none(self.grid.comm, {complaint: (lambda p: ~((p >= 0) & (p <= 1)), places)})
+        require_none(self.grid.comm, [(complaint, lambda p: ~((p >= 0) & (p <= 1)), places)])
         (whole, _), (dims,) = self.input_dims, self.output_dims
         spare, steps = np.subtract(whole, dims), np.cumprod((1, *whole[:0:-1]))[::-1].copy()
 

@@ -423,6 +423,6 @@ CASES = [
             [DIMS] * getattr(operators, name)().num_inputs,
             bounds=(1.1, 2) if name == "Acosh" else (0.1, 0.9),
         )
-        for name, row in OPERATORS.items()
+        for name, row in OPERATORS.items()  # these come last
     ),
 ]

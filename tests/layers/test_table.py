@@ -14,7 +14,7 @@ from distmat import Grid
 from layers.graph import after_dependencies
 from layers.proto import LAYERS, graph_from_proto
 from operators.family import exported
-from tests.layers.cases import BATCH, CASES
+from tests.layers.cases import BATCH, CASES, OPERATORS
 from tests.support.calculus import numerical_gradient
 from tests.support.grids import on_grid
 from tests.support.offset import Offset
@@ -63,7 +63,8 @@ def set_up(case, layout, target_dims, through_prototext=False, **settings):
 
 
 @functools.cache
-def problem(number):
+def problem(number, dtype="float64"):
+    """The references are in float64. `dtype` is that of the run that random draws come from."""
     case, rng = CASES[number], np.random.default_rng(number)
     xs = [
         x if isinstance(x, np.ndarray) else rng.uniform(*case.bounds, (BATCH, *x))
@@ -72,7 +73,7 @@ def problem(number):
     batch = {f"x{k}": x for k, x in enumerate(xs)}
     y = build(case, "data_parallel")
     probe = lbann.Model(objective_function=lbann.L2Norm2(y))
-    probe.setup(BATCH, dtype="float64", backend="numpy")
+    probe.setup(BATCH, dtype=dtype, backend="numpy")
     weights = [rng.uniform(*case.bounds, w.shape) for w in probe.get_weights().values()]
     weights[: len(xs)] = [0 * w for w in weights[: len(xs)]]
     reference = case.reference
@@ -95,8 +96,9 @@ def problem(number):
 
 
 def check(number, layout, grid, tolerance=1e-11, **settings):
-    case, expected = CASES[number], problem(number)
     settings = {"dtype": "float64", "backend": "numpy", "grid": grid} | settings
+    case = CASES[number]
+    expected = problem(number, settings["dtype"]) if case.is_random else problem(number)
     model, y = set_up(case, layout, expected.trained.shape[1:], **settings)
     names = list(model.get_weights())
     model.set_weights(dict(zip(names, expected.weights, strict=True)))
@@ -119,13 +121,15 @@ def test_every_layer_is_in_the_table():
 
 
 @pytest.mark.parametrize("number", NUMBERS)
-def test_layer(number):
-    problem(number)
+def test_layer(number, monkeypatch):
     check(number, "data_parallel", Grid(), through_prototext=True)
     for shape in SHAPES:
+        # Recording takes most of the time, so it is done on one grid, and the others run eagerly.
+        monkeypatch.setenv("DEUTERON_EAGER", "0" if shape == (2, 2) else "1")
         on_grid(shape, lambda grid: [check(number, layout, grid) for layout in LAYOUTS])
 
 
-@pytest.mark.parametrize("number", NUMBERS)
+# The operators' own tests run each of them in float32 on every backend.
+@pytest.mark.parametrize("number", NUMBERS[: -len(OPERATORS)])
 def test_layer_in_float32_on_the_best_backend(number):
     check(number, "data_parallel", Grid(), tolerance=2e-5, dtype="float32", backend=None)

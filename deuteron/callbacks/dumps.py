@@ -1,0 +1,128 @@
+"""Callbacks that write outputs, weights and gradients to files, under LBANN's names for them."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deuteron.callbacks.callback import MODE_NAMES, Callback, ModalCallback
+from deuteron.callbacks.saving import file_name, model_folder, write_binary
+from deuteron.files import write_on_root
+from distmat.comm.verdict import failing_together
+from layers import Layer
+from layers.whole_samples import gathered
+from operators.arguments import Names
+
+if TYPE_CHECKING:
+    from deuteron.trainer import Run
+
+
+class CallbackDumpOutputs(ModalCallback):
+    """Writes the outputs of the named `layers`, or of all, with a row for each sample.
+
+    A file is `sgd.<mode>.epoch.<e>.step.<s>_<layer>_output<i>.<format>`, in
+    `<directory>/<trainer>/<model>`. Each mode counts its own passes and steps, from 0.
+    """
+
+    layers: Names = ()
+    batch_interval: int = 1
+    directory: str = ""
+    format: Literal["", "csv", "tsv", "npy", "npz"] = "csv"
+
+    def setup(self, run: Run) -> None:
+        self._chosen(run)
+
+    def on_batch_begin(self, run: Run) -> None:
+        passes = len(run.model.history.get(run.mode, {}).get("objective", []))
+        step = run.step if run.mode == "train" else passes * run.num_batches + run.batches_done
+        is_due = self.acts_in(run) and step % max(self.batch_interval, 1) == 0
+        self._prefix = f"sgd.{MODE_NAMES[run.mode]}.epoch.{passes}.step.{step}"
+        self._due = self._chosen(run) if is_due else []
+        run.keep(self._due)
+
+    def on_batch_end(self, run: Run) -> None:
+        for layer in self._due:
+            for index, output in enumerate(run.results.outputs[layer]):
+                name = f"{file_name(layer.name)}_output{index}"
+                path = (
+                    model_folder(self.directory, run)
+                    / f"{self._prefix}_{name}.{self.format or 'csv'}"
+                )
+                write = partial(self._write, name, gathered(output, layer.output_dims[index]))
+                write_on_root(run.model.grid.comm, path, write)
+
+    on_batch_evaluate_begin, on_batch_evaluate_end = on_batch_begin, on_batch_end
+
+    def _chosen(self, run: Run) -> list[Layer]:
+        return list(map(run.network.find, self.layers)) or run.network.users_layers
+
+    def _write(self, name: str, samples: NDArray[Any], path: Path) -> None:
+        if self.format == "npy":
+            np.save(path, samples)
+        elif self.format == "npz":
+            np.savez(path, **{name: samples})  # type: ignore[arg-type]
+        else:
+            _write_text(
+                samples.reshape(len(samples), -1), path, "\t" if self.format == "tsv" else ","
+            )
+
+
+class CallbackDumpWeights(Callback):
+    """Writes all weights as matrices, when training begins and every `epoch_interval` epochs.
+
+    They go to `<directory>/<trainer>/sgd.shared.<when>.epoch.<e>.step.<s>/<model>`.
+    """
+
+    directory: str = ""
+    epoch_interval: int = 1
+    format: Literal["", "text", "binary", "distributed_binary"] = "text"
+
+    def on_train_begin(self, run: Run) -> None:
+        self._dump(run, "training_begin")
+
+    def on_epoch_end(self, run: Run) -> None:
+        if run.epoch % max(self.epoch_interval, 1) == 0:
+            self._dump(run, "epoch_end")
+
+    def _dump(self, run: Run, when: str) -> None:
+        moment, comm = f"sgd.shared.{when}.epoch.{run.epoch}.step.{run.step}", run.model.grid.comm
+        folder = Path(self.directory, run.trainer.name, moment, run.model.name)
+        for weights in run.network.weights:
+            name = file_name(weights.name)
+            if self.format == "distributed_binary":
+                with failing_together(comm):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    write_binary(weights.values.local, folder / f"{name}_rank{comm.rank}.bin")
+            else:
+                write, suffix = (
+                    (write_binary, "bin") if self.format == "binary" else (_write_text, "txt")
+                )
+                write_on_root(
+                    comm, folder / f"{name}.{suffix}", partial(write, weights.values.to_numpy())
+                )
+
+
+class CallbackDumpGradients(Callback):
+    """Writes `<basename>model0-epoch<e>-step<s>-<weights>-Gradient.txt` every `interval` steps."""
+
+    basename: str = ""
+    interval: int = 1
+
+    def on_batch_begin(self, run: Run) -> None:
+        run.keep(gradients=run.step % max(self.interval, 1) == 0)
+
+    def on_batch_end(self, run: Run) -> None:
+        if (step := run.step - 1) % max(self.interval, 1) == 0:
+            for weights, gradient in run.results.gradients.items():
+                name = f"model0-epoch{run.epoch}-step{step}-{file_name(weights.name)}-Gradient.txt"
+                write = partial(_write_text, gradient.to_numpy())
+                write_on_root(run.model.grid.comm, Path(self.basename + name), write)
+
+
+def _write_text(matrix: NDArray[Any], path: Path, delimiter: str = " ") -> None:
+    """With the digits that read back exactly."""
+    np.savetxt(path, matrix, "%.9g" if matrix.dtype == np.float32 else "%.17g", delimiter)

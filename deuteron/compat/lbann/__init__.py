@@ -1,0 +1,85 @@
+"""What `import lbann` gives: all of Deuteron's names, and those that only LBANN's scripts use."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from deuteron import api, models, modules, proto
+from deuteron.api import *  # noqa: F403
+from deuteron.compat import monitors, unsupported
+from deuteron.compat.lbann import contrib, core, launcher, util
+from deuteron.compat.options import AmpOptions, SubgraphCommunication
+from deuteron.data import reader_pb2
+from deuteron.objective import BaseMetric
+from deuteron.proto import messages as lbann_pb2
+from operators import Operator
+from operators.datatype import DeviceAllocation
+
+__all__ = [
+    "AmpOptions",
+    "BaseMetric",
+    "DeviceAllocation",
+    "ObjectiveFunctionTerm",
+    "Operator",
+    "SubgraphCommunication",
+    "contrib",
+    "core",
+    "has_feature",
+    "launcher",
+    "lbann_exe",
+    "lbann_pb2",
+    "models",
+    "modules",
+    "proto",
+    "reader_pb2",
+    "util",
+]
+__all__ += [*api.__all__, *monitors.CALLBACKS]
+globals().update(monitors.CALLBACKS)
+
+ObjectiveFunctionTerm = api.LayerTerm | api.L2WeightRegularization
+
+_FEATURES = {
+    "TENSOR_PERMUTE",
+    "CUTENSOR",
+    "FFTW",
+    "FFTW_FLOAT",
+    "FFTW_DOUBLE",
+    "CNPY",
+    "ONEDNN",
+    "ONEDNN_CPU",
+    "DOUBLE",
+    "EMBEDDED_PYTHON",
+    "PYTHON_FRONTEND",
+}
+
+# LBANN's name for `to_proto`, which each of these has as a method.
+for _kind in (
+    api.Layer,
+    api.Weights,
+    api.Initializer,
+    api.Optimizer,
+    api.Callback,
+    api.Model,
+    api.Trainer,
+    api.ObjectiveFunction,
+    BaseMetric,
+    Operator,
+):
+    _kind.export_proto = proto.to_proto  # type: ignore[union-attr]
+
+
+def has_feature(feature: str) -> bool:
+    """Whether scripts can do what an LBANN built with that feature could."""
+    return feature.upper().removeprefix("LBANN_HAS_") in _FEATURES
+
+
+def lbann_exe() -> str:
+    return f"{sys.executable} -m deuteron"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in unsupported.REMEDIES:
+        raise AttributeError(f"module 'lbann' has no attribute {name!r} in Deuteron")
+    return unsupported.refusal(name)

@@ -1,0 +1,39 @@
+"""`lbann.contrib.lc.systems`. Every answer is about this machine, whatever `system` is named."""
+
+from __future__ import annotations
+
+import socket
+
+from dnnlib.threads import usable_cores
+
+
+def system() -> str:
+    return socket.gethostname().partition(".")[0].rstrip("0123456789")
+
+
+def is_lc_system(system: str | None = None) -> bool:
+    return False
+
+
+def cores_per_node(system: str | None = None) -> int:
+    return len(usable_cores())
+
+
+def gpus_per_node(system: str | None = None) -> int:
+    """Those that Deuteron would use."""
+    return 0
+
+
+def has_gpu(system: str | None = None) -> bool:
+    return gpus_per_node(system) > 0
+
+
+def procs_per_node(system: str | None = None) -> int:
+    return min(cores_per_node(), 2)
+
+
+def scheduler(system: str | None = None) -> None:
+    """There is none, and likewise no partition or account."""
+
+
+partition = account = scheduler

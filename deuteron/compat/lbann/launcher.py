@@ -1,0 +1,37 @@
+"""`lbann.launcher` and `lbann.contrib.launcher`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+from deuteron.experiment import run
+from distmat import world
+
+__all__ = ["compute_center", "make_batch_script", "make_timestamped_work_dir", "run"]
+
+
+def compute_center() -> str:
+    """No site's paths or schedulers are known here."""
+    return "unknown"
+
+
+def make_timestamped_work_dir(
+    work_dir: str | None = None,
+    experiment_dir: str | None = None,
+    job_name: str = "lbann",
+    **others: Any,
+) -> str:
+    """The same folder on every rank."""
+    stamp = world().allgather_object(f"{time.strftime('%Y%m%d_%H%M%S')}_{job_name}")[0]
+    folder = Path(work_dir or experiment_dir or stamp).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    return str(folder)
+
+
+def make_batch_script(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "batch scripts are not supported; call run, and start the script within your job, as in "
+        "`srun deuteron run script.py`"
+    )

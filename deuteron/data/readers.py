@@ -1,0 +1,163 @@
+"""From LBANN's reader messages to the training, validation and test data."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from deuteron.data.idx import read_labelled
+from deuteron.data.labelled import Converted
+from deuteron.data.sample_by_sample import sample_by_sample
+from deuteron.data.shuffle import permuted
+from deuteron.data.split import MODES, Mode, Split
+from deuteron.surroundings import UsersModules
+from layers.naming import blaming
+from operators.arguments import unknown
+
+_ROLES = {"validation": "validate", "training": "train", "testing": "test"}
+_DATASET_FIELDS = {"sample": "samples", "label": "labels", "response": "responses"}
+
+
+def open_readers(message: Any, modules: UsersModules, seed: int) -> dict[Mode, Split]:
+    """`message` is a DataReader, or an LbannPB with one. Only LTFB would read a "tournament"."""
+    splits: dict[Any, Split] = {}
+    for reader in getattr(message, "data_reader", message).reader:
+        if reader.role == "tournament":
+            continue
+        with blaming(f'the "{reader.role}" reader'):
+            if (role := _ROLES.get(reader.role, reader.role)) not in MODES:
+                raise ValueError(unknown("role", role, MODES))
+            if reader.name not in _READERS:
+                raise NotImplementedError(
+                    f"the reader {reader.name!r} is not supported; choose from "
+                    f"{', '.join(_READERS)}, or pass arrays"
+                )
+            fields = _READERS[reader.name](reader, modules, seed)
+            if reader.transforms:
+                fields["samples"] = _transformed(fields["samples"], reader.transforms)
+            for mode, samples in _divide(
+                reader, role, len(next(iter(fields.values()))), seed
+            ).items():
+                split = Split(fields, samples, shuffles=reader.shuffle)
+                if splits.setdefault(mode, split) is not split:
+                    raise ValueError(f'another reader gives the "{mode}" data too; keep one')
+    if not splits:
+        raise ValueError("the data_reader has no reader; add one whose role is train or test")
+    return {mode: splits[mode] for mode in MODES if mode in splits}
+
+
+def _divide(reader: Any, role: str, size: int, seed: int) -> dict[str, Any]:
+    """Which samples are used, and which of those are held out. `shuffle` picks them at random."""
+    fraction = reader.fraction_of_data_to_use or reader.percent_of_data_to_use
+    size = min(reader.first_n, size) if reader.first_n > 0 else size
+    used = reader.absolute_sample_count or int(fraction * size + 1e-9)
+    if not 0 < used <= size:
+        raise ValueError(
+            f"it would use {used} of its {size} samples; set fraction_of_data_to_use (at most 1) "
+            "or absolute_sample_count"
+        )
+    shares = reader.validation_fraction or reader.validation_percent, reader.tournament_fraction
+    if not (min(shares) >= 0 and sum(shares) < 1):
+        raise ValueError(f"validation_fraction must be at least 0 and below 1, not {shares[0]}")
+    held_out, set_aside = (int(share * used + 1e-9) * (role == "train") for share in shares)
+    if held_out == set_aside == size - used == 0:
+        return {role: None}
+    order = permuted(np.arange(used), size, (seed, -1)) if reader.shuffle else np.arange(used)
+    kept = used - held_out - set_aside
+    parts = {
+        role: order[:kept],
+        **({"validate": order[kept : kept + held_out]} if held_out else {}),
+    }
+    return {mode: np.sort(samples) for mode, samples in parts.items()}
+
+
+def _transformed(samples: Any, transforms: Any) -> Converted:
+    for transform in transforms:
+        if (kind := transform.WhichOneof("transform_type")) != "scale":
+            raise NotImplementedError(f"the transform {kind} is not supported; only scale is")
+    factor = float(np.prod([transform.scale.scale for transform in transforms]))
+    return Converted(samples, lambda x: x * factor, samples.shape[1:])
+
+
+def _python(reader: Any, modules: UsersModules, seed: int) -> dict[str, Any]:
+    given = reader.python
+    function = functools.partial(modules.function, given.module_dir, given.module)
+    count, dims = function(given.num_samples_function)(), function(given.sample_dims_function)()
+    read = function(given.sample_function)
+    return sample_by_sample(count, {"samples": dims}, lambda index: {"samples": read(index)})
+
+
+def _python_dataset(reader: Any, modules: UsersModules, seed: int) -> dict[str, Any]:
+    modules.add_to_path(reader.python_dataset.module_dir)
+    with open(path := reader.python_dataset.dataset_path, "rb") as file:
+        try:
+            dataset = pickle.load(file)
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise ValueError(f"{path} is not a whole pickled dataset ({error})") from None
+
+    def by_field(sample: Any) -> dict[str, Any]:
+        return {
+            f: getattr(sample, name) for name, f in _DATASET_FIELDS.items() if hasattr(sample, name)
+        }
+
+    dims = by_field(dataset.get_sample_dims())
+    if not dims:
+        raise ValueError("its get_sample_dims() must return SampleDims with at least one field")
+    fields = sample_by_sample(len(dataset), dims, lambda index: by_field(dataset[index]))
+    if {"samples", "labels"} <= dims.keys() and np.prod(dims["samples"]) == np.prod(dims["labels"]):
+        shape = fields["samples"].shape[1:]
+        fields["label_reconstruction"] = Converted(
+            fields["labels"], lambda t: t.reshape(-1, *shape), shape
+        )
+    return fields
+
+
+def _mnist(reader: Any, modules: UsersModules, seed: int) -> dict[str, Any]:
+    """Pixels keep their values, from 0 to 255. Labels are one-hot over at least 10 classes."""
+    paths = [
+        Path(reader.data_filedir, name) for name in (reader.data_filename, reader.label_filename)
+    ]
+    found = (next(filter(Path.exists, [path, Path(f"{path}.gz")]), path) for path in paths)
+    images, labels = read_labelled(*found)
+    classes = np.arange(max(reader.num_labels or 10, int(labels.max()) + 1))
+    return {
+        "samples": images,
+        "labels": Converted(labels, lambda t: t[:, None] == classes, classes.shape),
+    }
+
+
+def _synthetic(reader: Any, modules: UsersModules, seed: int) -> dict[str, Any]:
+    """Normal samples with random labels or responses, each a function of the seed and its index."""
+    texts = {"samples": reader.synth_dimensions, "responses": reader.synth_response_dimensions}
+    if not texts["samples"] or not all(
+        n.isdecimal() and int(n) for n in " ".join(texts.values()).split()
+    ):
+        raise ValueError(
+            f'synth_dimensions must be sizes, such as "3 32 32", not {texts["samples"]!r}'
+        )
+    normal = {name: list(map(int, text.split())) for name, text in texts.items() if text}
+
+    def read(index: int) -> dict[str, Any]:
+        rng = np.random.default_rng(
+            [seed % 2**63, MODES.index(_ROLES.get(reader.role, reader.role)), index]
+        )
+        sample = {name: rng.standard_normal(dims, np.float32) for name, dims in normal.items()}
+        return sample | {
+            "labels": np.arange(reader.num_labels) == rng.integers(max(reader.num_labels, 1))
+        }
+
+    labels = {"labels": reader.num_labels} if reader.num_labels > 0 else {}
+    return sample_by_sample(reader.num_samples, normal | labels, read)
+
+
+_READERS: dict[str, Callable[[Any, UsersModules, int], dict[str, Any]]] = {
+    "python": _python,
+    "python_dataset": _python_dataset,
+    "mnist": _mnist,
+    "synthetic": _synthetic,
+}

@@ -1,0 +1,96 @@
+"""The messages of an experiment, up to `lbann_data.LbannPB`."""
+
+from __future__ import annotations
+
+from deuteron import callbacks, optimizers
+from deuteron.compat import monitors
+from deuteron.compat.options import SubgraphCommunication
+from deuteron.data.reader_pb2 import DataReader
+from layers import ShardingStrategy
+from layers.proto import INITIALIZERS, LAYERS
+from operators import DataType
+from operators.family import Family, exported
+from operators.proto import operator_message
+from operators.schema import Field, message_class, plain_message
+
+OPTIMIZERS = Family(
+    optimizers.Optimizer,
+    exported(optimizers.Optimizer, vars(optimizers)),
+    irregular={"AdaGrad": "adagrad", "RMSprop": "rmsprop"},
+)
+CALLBACKS = Family(
+    callbacks.Callback,
+    exported(callbacks.Callback, vars(callbacks) | monitors.CALLBACKS),
+    irregular={"CallbackCheckNaN": "check_nan"},
+)
+FAMILIES = LAYERS, INITIALIZERS, OPTIMIZERS, CALLBACKS
+
+_SCALE = Field("scale_factor", 1, float, optional=True)  # 1 if it is left out, as in LBANN
+
+Weights = plain_message(
+    "Weights",
+    name=str,
+    optimizer=OPTIMIZERS.message,
+    initializer=INITIALIZERS.message,
+    datatype=DataType,
+    sharded=bool,
+    sharding_strategy=ShardingStrategy,
+)
+ObjectiveFunction = plain_message(
+    "ObjectiveFunction",
+    layer_term=[message_class("LayerTerm", (_SCALE, Field("layer", 2, str)))],
+    l2_weight_regularization=[
+        message_class("L2WeightRegularization", (_SCALE, Field("weights", 2, str, repeated=True)))
+    ],
+)
+Metric = plain_message(
+    "Metric",
+    layer_metric=plain_message("LayerMetric", layer=str, name=str, unit=str),
+    python_metric=plain_message("PythonMetric", name=str, module=str, module_dir=str, function=str),
+)
+Model = plain_message(
+    "Model",
+    name=str,
+    num_epochs=int,
+    layer=[LAYERS.message],
+    weights=[Weights],
+    objective_function=ObjectiveFunction,
+    metric=[Metric],
+    callback=[CALLBACKS.message],
+    amp=plain_message(
+        "AutomaticMixedPrecision",
+        enabled=bool,
+        **dict.fromkeys(
+            ("init_scale", "growth_factor", "backoff_factor", "growth_interval"), float
+        ),
+    ),
+    # These change no result.
+    summarizer=plain_message("Summarizer", dir=str),
+    data_layout=str,
+    disable_cuda=bool,
+    subgraph_communication=SubgraphCommunication,
+    enable_subgraph_topology=bool,
+    subgraph_parent_grid_resources=int,
+)
+Trainer = message_class(
+    "Trainer",
+    (
+        Field("name", 1, str),
+        Field("mini_batch_size", 2, int),
+        Field("random_seed", 3, int, optional=True),
+        Field("callback", 4, CALLBACKS.message, repeated=True),
+        # These change no result.
+        Field("serialize_io", 5, bool),
+        Field("hydrogen_block_size", 6, int),
+        Field("num_parallel_readers", 7, int),
+    ),
+)
+LbannPB = plain_message(
+    "LbannPB", data_reader=DataReader, model=Model, optimizer=OPTIMIZERS.message, trainer=Trainer
+)
+
+
+def register_users_classes() -> None:
+    operator_message()
+    for family in FAMILIES:
+        family.register_users_classes()

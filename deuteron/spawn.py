@@ -1,0 +1,170 @@
+"""Handing a model to ranks that are started for it, and taking it back when they are done.
+
+The graph and the job travel by cloudpickle, which sends the classes of a script or a notebook by
+value. Weights and optimizer state travel both ways as a checkpoint.
+"""
+
+from __future__ import annotations
+
+import codecs
+import copy
+import itertools
+import mmap
+import pickle
+import random
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from deuteron import checkpoint, compat
+from deuteron.callbacks.reporting import TERMINAL_VARIABLE, terminal_columns
+from deuteron.files import replacing
+from deuteron.launch import job_command, job_environment
+from deuteron.model import Model
+from distmat import world
+from distmat.comm.failure import abort
+from distmat.comm.verdict import portable
+from layers import Layer
+
+_LARGE = 2**20  # bytes; such arrays go into files that all ranks map, instead of a copy each
+
+
+def on_new_ranks(count: int, job: Callable[[Model], Any], model: Model) -> Any:
+    """Returns rank 0's `job(model)`, or raises what a rank raised."""
+    with tempfile.TemporaryDirectory(prefix="deuteron-") as name:
+        folder = Path(name)
+        _dump((sys.path, compat.is_installed()), folder / "process")
+        _dump((job, *_packed(model, folder / "before")), folder / "job")
+        status = _relay(job_command(count, ["-P", "-m", "deuteron.spawn", name]))
+        for failure in sorted(folder.glob("error-*[0-9]"))[:1]:
+            raise _load(failure)
+        if status != 0:
+            raise RuntimeError(f"the {count} ranks ended with status {status}; see their output")
+        result, settings = _load(folder / "result")
+        _unpack(model, settings, folder / "after")
+        return result
+
+
+def _serve(folder: Path) -> None:
+    """The life of one rank."""
+    comm = world()
+    try:
+        sys.path[:], as_lbann = _load(folder / "process")
+        if as_lbann:
+            compat.install()
+        random.seed(0)  # a reader's module may draw its data, and all ranks must get the same
+        np.random.seed(0)
+        job, model, settings = _load(folder / "job")
+        _unpack(model, settings, folder / "before")
+        result = job(model)
+        settings = _packed(model, folder / "after")[1]
+        if comm.rank == 0:
+            _dump((result, settings), folder / "result")
+    except Exception as error:
+        report = "".join(traceback.format_exception(error)[:-1])
+        (sent := portable(error)).add_note(f"Raised on rank {comm.rank} of {comm.size}:\n{report}")
+        with replacing(folder / f"error-{comm.rank:06}") as draft:
+            _dump(sent, draft)
+        abort("")
+
+
+def _packed(model: Model, folder: Path) -> tuple[Model, dict[str, Any] | None]:
+    """The model without its session, and the arguments of `setup` that make that again."""
+    if not model.is_set_up:
+        return model, None
+    checkpoint.save(model, folder)
+    session, bare = model.session, copy.copy(model)
+    bare.forget_session()
+    return bare, {
+        "batch_size": session.batch_size,
+        "input_dims": session.network.input_dims,
+        "optimizer": session.optimizer,
+        "dtype": session.network.dtype,
+        "seed": session.seed,
+        "backend": session.backend.name,
+    }
+
+
+def _unpack(model: Model, settings: dict[str, Any] | None, folder: Path) -> None:
+    if settings is not None:
+        model.setup(**settings)
+        checkpoint.restore(model, folder, same_graph=False)
+
+
+def _relay(command: list[str]) -> int:
+    """Pass the job's output on to `sys.stdout`, which in a notebook is not the process's own."""
+    environment = job_environment() | {TERMINAL_VARIABLE: str(terminal_columns())}
+    options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    if sys.stderr is not sys.__stderr__:
+        options["stderr"] = subprocess.STDOUT
+    sys.stdout.flush()
+    with subprocess.Popen(command, env=environment, **options) as job:
+        assert job.stdout is not None
+        try:
+            for text in codecs.iterdecode(iter(job.stdout.read1, b""), "utf-8", "replace"):  # type: ignore[attr-defined]
+                print(text, end="", flush=True)
+        except BaseException:
+            job.terminate()
+            job.wait()
+            raise
+    return job.returncode
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves each layer empty, to be filled later. Following its links would recurse too deep."""
+
+    pending: list[Layer]
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Layer):
+            return super().reducer_override(value)
+        self.pending.append(value)
+        return object.__new__, (type(value),)
+
+
+def _dump(value: Any, path: Path) -> None:
+    buffers: list[pickle.PickleBuffer] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        return buffer.raw().nbytes < _LARGE or bool(buffers.append(buffer))  # type: ignore[func-returns-value]
+
+    with path.open("wb") as file:
+        pickler = _Pickler(file, 5, stays_inside)
+        pickler.pending = []
+        try:
+            pickler.dump(value)
+            while pickler.pending:
+                layer = pickler.pending.pop()
+                pickler.dump((layer, vars(layer)))
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"the model or its data cannot be sent to new ranks ({error}); start the script "
+                "with `deuteron run -n RANKS` instead"
+            ) from error
+        pickler.dump(None)
+    for number, buffer in enumerate(buffers):
+        path.with_suffix(f".{number}.raw").write_bytes(buffer.raw())
+
+
+def _load(path: Path) -> Any:
+    def mapped(number: int) -> mmap.mmap:
+        with path.with_suffix(f".{number}.raw").open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    with path.open("rb") as file:
+        unpickler = pickle.Unpickler(file, buffers=map(mapped, itertools.count()))
+        value = unpickler.load()
+        for layer, state in iter(unpickler.load, None):
+            vars(layer).update(state)
+    return value
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

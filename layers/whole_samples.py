@@ -43,7 +43,7 @@ def gathered(matrix: DistMatrix, dims: Dims) -> NDArray[Any]:
     return matrix.to_numpy().T.reshape(matrix.width, *dims)
 
 
-def checked_axis(name: str, axis: int, dims: Dims) -> int:
+def checked_axis(name: str, axis: int, dims: Sequence[int]) -> int:
     """An axis of a sample, counted from 0 even if it was given from the end."""
     if not -len(dims) <= axis < len(dims):
         raise ValueError(

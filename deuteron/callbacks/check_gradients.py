@@ -66,7 +66,7 @@ class CallbackCheckGradients(Check):
         h = self.step_size if self.step_size > 0 else step * max(abs(value), 1)
         f = {k: probe.objective_with(weights, place, value + k * h) for k in (-2, -1, 1, 2)}
         near, far = (f[1] - f[-1]) / (2 * h), (f[2] - f[-2]) / (4 * h)
-        estimate, rounding = (4 * near - far) / 3, 1e-14 * (abs(f[1]) + 0.01) / h
+        estimate, rounding = (4 * near - far) / 3, 1e-14 * (abs(f[1]) + 0.01 * probe.scale) / h
         truncation = abs(near - far) if self.step_size > 0 else 0
         agrees = abs(estimate - found) <= 1e-4 * abs(estimate) + rounding + truncation
         return agrees, f"{weights.label} at {place}: {found:.9g}; by differences {estimate:.9g}"
@@ -92,6 +92,7 @@ class _Probe:
         self._session.set_hooks(Hooks())
         self._batch = {name: np.array(rows[:]) for name, rows in split.batch(0, size, None).items()}
         self._kind = StepKind("evaluate", size, training=run.mode == "train")
+        self.scale = sum(abs(term.scale) for term in old.network.terms)  # even if they cancel
         self.trained = [weights for weights in self._session.network.weights if weights.trainable]
         self._original = {weights: weights.values.to_numpy() for weights in self.trained}
 

@@ -78,7 +78,7 @@ def notice(ignored: Iterable[str]) -> None:
     news, job = [name for name in ignored if name not in told], announced_job()
     told.update(news)
     if news and not (job and job.rank):
-        print(f"deuteron: ignoring {', '.join(news)}, which change no result.", file=sys.stderr)
+        print(f"deuteron: ignoring {', '.join(news)}; no result depends on that.", file=sys.stderr)
 
 
 def _tuning_flags(arguments: Any) -> list[str]:

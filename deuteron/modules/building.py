@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -51,12 +51,3 @@ def checked_dropout(probability: float) -> float:
             f"less than 1, not {probability!r}"
         )
     return probability
-
-
-def checked_axis(axis: int, dims: Sequence[int]) -> int:
-    """The axis, counted from the front."""
-    if axis not in range(-len(dims), len(dims)):
-        raise ValueError(
-            f"the dims {list(dims)} have no axis {axis!r}; choose from 0 to {len(dims) - 1}"
-        )
-    return axis % len(dims)

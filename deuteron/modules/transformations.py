@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from deuteron.modules.building import Builder, checked_axis, constant
+from deuteron.modules.building import Builder, constant
 from layers import Layer
 from layers.layer import Dims
+from layers.whole_samples import checked_axis
 from operators.arguments import checked_count
 
 _new = Builder()
@@ -30,7 +31,9 @@ def Permute(
     `avoid_gpu_permute` changes nothing, since TensorPermute needs no GPU here.
     """
     every_axis = list(range(len(dims)))
-    order = every_axis[::-1] if axes is None else [checked_axis(axis, dims) for axis in axes]
+    order = (
+        every_axis[::-1] if axes is None else [checked_axis("axis", axis, dims) for axis in axes]
+    )
     if sorted(order) != every_axis:
         raise ValueError(f"Permute needs each of the axes {every_axis} once, not {order}")
     y = _new.TensorPermute(_new.Reshape(x, dims=dims), axes=order, name=name)
@@ -41,7 +44,7 @@ def Cumsum(x: Layer, dims: Sequence[int], axis: int = 0) -> Layer:
     """The running sums of a matrix: L·x down axis 0 or x·Lᵀ along axis 1, with L = tril(ones)."""
     if len(dims) != 2:
         raise ValueError(f"Cumsum needs a matrix, not the dims {list(dims)}; reshape it first")
-    axis = checked_axis(axis, dims)
+    axis = checked_axis("axis", axis, dims)
     lower = constant(np.tri(dims[axis]))
     return _new.MatMul(x, lower, transpose_b=True) if axis else _new.MatMul(lower, x)
 

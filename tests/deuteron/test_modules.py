@@ -278,7 +278,7 @@ def test_permute_names_its_layer_and_returns_its_dims():
         (lambda x: enc.RotaryPositionalEmbedding(2, 4, 2).apply_layer(x, x, x, 5), "longer than"),
         (lambda x: enc.LearnedInputEncoding(2, 4).apply_input(x, 5), "longer than"),
         (lambda x: m.Permute(x, (2, 3), (0, 0)), "each of the axes"),
-        (lambda x: m.Cumsum(x, (2, 3), axis=2), "no axis 2"),
+        (lambda x: m.Cumsum(x, (2, 3), axis=2), "axis must lie between -2 and 1"),
         (lambda x: m.Cumsum(x, (2, 3, 4)), "needs a matrix"),
         (lambda x: m.PeriodicPadding2D(x, 2, 5, padding=3), "at most 2"),
     ],

@@ -23,7 +23,28 @@ def adam(w, gradients, rate=1e-3, b1=0.9, b2=0.999, eps=1e-8, decay=0.0):
     return w
 
 
+def rmsprop(w, gradients, rate, kept, added, eps=1e-8):
+    cache = 0
+    for g in gradients:
+        cache = kept * cache + added * g**2
+        w = w - rate * g / (cache**0.5 + eps)
+    return w
+
+
+def hypergradient_adam(w, gradients, rate, hyper, b1=0.9, b2=0.999, eps=1e-8):
+    m = v = u = 0
+    for t, g in enumerate(gradients, 1):
+        rate += hyper * np.sum(g * u)
+        m, v = b1 * m + (1 - b1) * (g + eps), b2 * v + (1 - b2) * (g + eps) ** 2
+        u = (1 - b2**t) ** 0.5 / (1 - b1**t) * m / (v**0.5 + eps)
+        w = w - rate * u
+    return w
+
+
 CASES = [
+    (lbann.AdaGrad(learn_rate=0.1, eps=0.2), rmsprop, (0.1, 1, 1, 0.2)),
+    (lbann.RMSprop(0.1, 0.8), rmsprop, (0.1, 0.8, 0.2)),
+    (lbann.HypergradientAdam(0.1, 0.01), hypergradient_adam, (0.1, 0.01)),
     (lbann.SGD(), sgd, ()),
     (lbann.SGD(learn_rate=0.1), sgd, (0.1,)),
     (lbann.SGD(learn_rate=0.1, momentum=0.9), sgd, (0.1, 0.9)),
@@ -41,8 +62,9 @@ def optimized(optimizer, w, gradients):
     grid = Grid()
     state = OptimizerState(optimizer, DistMatrix.from_numpy(w, grid))
     for gradient in gradients:
-        state.advance()
+        state.prepare()
         state.update(DistMatrix.from_numpy(gradient, grid))
+        state.steps += 1
     return state.values.to_numpy()
 
 

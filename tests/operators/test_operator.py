@@ -77,7 +77,7 @@ def test_damaged_and_unknown_stored_operators_are_explained():
     data = Swish().serialize()
     (mistyped := operators.Scale(2).to_proto()).parameters.value = b"\x08\x05"
     for damaged in (data[:-3], bytearray(), b"\x08\x09" + data, mistyped):
-        with pytest.raises(ValueError, match="not a whole stored operator"):
+        with pytest.raises(ValueError, match="not a whole stored message"):
             Operator.from_proto(damaged)
     with pytest.raises(TypeError, match="not a str"):
         Operator.from_proto("text")

@@ -1,0 +1,152 @@
+import json
+
+import numpy as np
+import pytest
+from google.protobuf import text_format
+
+import deuteron as lbann
+import layers
+from deuteron import callbacks, optimizers
+from deuteron.proto import from_proto, load_prototext, save_prototext, to_proto
+from deuteron.proto.messages import CALLBACKS, OPTIMIZERS, LbannPB
+from layers.proto import INITIALIZERS
+from operators.family import exported
+from tests.support import jobs, mlp
+from tests.support.offset import Offset
+
+pytestmark = pytest.mark.usefixtures("reference_backend")
+
+BY_LBANN = """
+trainer { mini_batch_size: 4 }
+optimizer { sgd { learn_rate: 0.5 } }
+data_reader { reader {
+  name: "synthetic" role: "train" num_samples: 8 synth_dimensions: "1 3" fraction_of_data_to_use: 1
+} }
+model {
+  num_epochs: 2
+  layer { name: "x" children: "c" input { data_field: "samples" } }
+  layer { name: "c" weights: "w" convolution {
+    num_dims: 1 out_channels: 1 kernel_size: [2] groups { value: 1 } has_bias {} } }
+  layer { name: "s" operator_layer { ops { input_datatype: FLOAT parameters {
+    [type.googleapis.com/lbann_data.ScaleOperator] { constant: 2 } } } } }
+  layer { name: "n" parents: "s" l1_norm {} }  # a comment
+  weights { name: "w" initializer { value_initializer { values: [1, -1] } } }
+  objective_function { layer_term { layer: "n" } l2_weight_regularization { scale_factor: 0.5 } }
+  metric { layer_metric { layer: "n" name: "loss" unit: "" } }
+  callback { print { interval: 1 } } callback { gpu_memory_usage {} }
+  callback { check_nan {} }
+}
+"""
+
+
+def test_a_file_in_lbanns_style_means_what_it_does_there():
+    model = from_proto(text_format.Merge(BY_LBANN, LbannPB())).model
+    model.setup(1, {"samples": (1, 3)})
+    assert list(model.get_weights()) == ["w"]
+    assert model.step("evaluate", {"samples": [[[1, 4, 2]]]})[0] == {"objective": 10.5, "loss": 10}
+
+
+@pytest.mark.parametrize("name", ["experiment.prototext", "experiment.protobin"])
+def test_an_experiment_trains_alike_after_a_round_trip(tmp_path, name):
+    model = mlp.classifier("model_parallel", keep_prob=0.7, name="mine")
+    own = lbann.Weights(
+        lbann.UniformInitializer(-1, 1), lbann.AdaGrad(), "own", lbann.DataType.DOUBLE, True, 2
+    )
+    extra = lbann.L2Norm2(Offset(model.layers[0], weights=own))
+    terms = [
+        model.objective_function,
+        lbann.LayerTerm(extra, 0.1),
+        lbann.L2WeightRegularization({own}, 0),
+    ]
+    model = lbann.Model(
+        2, model.layers, (), terms, model.metrics, lbann.CallbackStepLearningRate("own", 1, 0.5)
+    )
+    trainer, optimizer = lbann.Trainer(4, random_seed=0), lbann.Adam(0.1, beta1=0)
+    save_prototext(
+        tmp_path / name, name.endswith("bin"), trainer=trainer, model=model, optimizer=optimizer
+    )
+    read = load_prototext(tmp_path / name)
+    assert to_proto(read.model) == to_proto(model)
+    data = {"train": mlp.samples(10)}
+    lbann.run(trainer, model, data, optimizer)
+    lbann.run(read.trainer, read.model, data, read.optimizer)
+    np.testing.assert_equal(read.model.get_weights(), model.get_weights())
+
+
+MEMBERS = [
+    (family, kind)
+    for family, module in ((CALLBACKS, callbacks), (OPTIMIZERS, optimizers), (INITIALIZERS, layers))
+    for kind in exported(family.base, vars(module))
+]
+
+
+@pytest.mark.parametrize(("family", "kind"), MEMBERS, ids=[kind.__name__ for _, kind in MEMBERS])
+def test_every_argument_survives_as_text(family, kind):
+    def example(argument):
+        one = {str: "test", int: 3, float: 0.25, bool: not argument.default}[argument.kind]
+        return (
+            argument.choices[-1] if argument.choices else [one, one] if argument.repeated else one
+        )
+
+    member = kind(**{name: example(argument) for name, argument in kind.arguments.items()})
+    text = text_format.MessageToString(to_proto(member))
+    twin = family.restore(text_format.Parse(text, family.message()))
+    assert (type(twin), twin.argument_values()) == (kind, member.argument_values())
+
+
+def test_kinds_have_lbanns_field_names():
+    x = lbann.Input(data_field="x")
+    members = {
+        "matmul": lbann.MatMul(x, x),
+        "permute": lbann.TensorPermute(x, axes=0),
+        "multidim_reduction": lbann.MultiDimReduction(x, axes=0),
+        "dft_abs": lbann.DFTAbs(x),
+        "l2_norm2": lbann.L2Norm2(x),
+        "gru": lbann.GRU(x, hidden_size=1),
+        "top_k_categorical_accuracy": lbann.TopKCategoricalAccuracy(x, x, k=1),
+        "lecun_normal_initializer": lbann.LeCunNormalInitializer(),
+        "rmsprop": lbann.RMSprop(),
+        "no_optimizer": lbann.NoOptimizer(),
+        "print_model_description": lbann.CallbackPrintModelDescription(),
+    }
+    assert [to_proto(member).WhichOneof("kind") for member in members.values()] == list(members)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        (
+            "l1_norm {}",
+            "uniform_hash {}",
+            'line 14: .*no field named "uniform_hash".*not supported',
+        ),
+        ("l1_norm {}", "", 'layer "n": this layer does not say what kind'),
+        ('parents: "s"', 'parents: "t"', "unknown layer 't'"),
+        ('weights: "w"', 'weights: "v"', "unknown weights 'v'"),
+        ('name: "s"', 'name: "c"', "another layer has that name"),
+        ('{ layer: "n" }', "{}", "objective_function: it must name one layer"),
+        ("num_epochs: 2", "amp { enabled: true }", "half precision"),
+        ("mini_batch_size: 4", "", "mini_batch_size must be at least 1"),
+    ],
+)
+def test_faulty_files_are_explained(tmp_path, old, new, complaint):
+    (tmp_path / "bad").write_text(BY_LBANN.replace(old, new))
+    with pytest.raises((ValueError, NotImplementedError), match=f"bad: .*{complaint}"):
+        load_prototext(tmp_path / "bad")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_other_editors_read_alike(tmp_path, encoding):
+    (tmp_path / "other").write_text(BY_LBANN, encoding, newline="\r\n")
+    expected = from_proto(text_format.Merge(BY_LBANN, LbannPB())).model
+    assert to_proto(load_prototext(tmp_path / "other").model) == to_proto(expected)
+
+
+def test_the_command_trains_a_file(tmp_path):
+    (tmp_path / "m.prototext").write_text(BY_LBANN)
+    arguments = "--model", "m.prototext", "--epochs", 3, "--json", "out.json", "--backend", "numpy"
+    done = jobs.deuteron("train", "-n", 2, *arguments, cwd=tmp_path)
+    assert done.stdout.count("objective function") == 3, done.stderr
+    assert done.stderr == "deuteron: ignoring CallbackGPUMemoryUsage; no result depends on that.\n"
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert (len(results["losses"]), results["test_accuracy"]) == (3, None)

@@ -12,7 +12,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from deuteron.model import Model
 from distmat import DistMatrix
 from distmat.comm.verdict import failing_together
 from distmat.layout import Box, box_shape, box_size, intersect, locate
+from layers import Weights
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -50,21 +51,33 @@ def save(model: Model, folder: Path, progress: Any = None) -> None:
             _flush(folder.parent)
 
 
-def restore(model: Model, folder: Path, same_graph: bool = True) -> Any:
-    """Into a model that is set up, on any grid. If anything is amiss, nothing is changed."""
-    session = model.session
+def restore(model: Model, folder: Path, origins: Sequence[Any] | None = None) -> Any:
+    """Into a model that is set up, on any grid. If anything is amiss, nothing is changed.
+
+    The graph must be the same, unless there are the saved network's `origins` to match weights by.
+    """
+    session, network = model.session, model.session.network
+    known = {origin: place for place, origin in enumerate(origins or network.origins)}
+    places = {
+        w: known[o] for w, o in zip(network.weights, network.origins, strict=True) if o in known
+    }
     with failing_together(model.grid.comm):
         try:
             manifest = json.loads((folder / MANIFEST).read_text())
-            _check(manifest, _describe(model), same_graph)
-            stored = zip(session.network.weights, manifest["optimizers"], strict=True)
-            kinds = {w: entry for w, entry in stored if entry and w in session.optimizers}
+            _check(manifest, _describe(model)["layers"] if origins is None else None, places)
+            stored = {
+                w: manifest["optimizers"][places[w]] for w in places.keys() & session.optimizers
+            }
             kept = {
-                w: e for w, e in kinds.items() if e["kind"] == session.optimizers[w].optimizer.label
+                w: e
+                for w, e in stored.items()
+                if e and e["kind"] == session.optimizers[w].optimizer.label
             }
             found = {key for shard in manifest["shards"] for key in shard}
             matrices = {
-                k: m for k, m in _matrices(session, kept) if k in found or k.endswith("/values")
+                key: matrix
+                for key, matrix in _matrices(session, places, kept)
+                if key in found or key.endswith("/values")
             }
             entries = _read_shards(folder, manifest["shards"], matrices)
             counters = int(manifest["steps"]), int(manifest["epochs"])
@@ -111,20 +124,27 @@ def _kind(layer: Any) -> str:
     return type(getattr(layer, "operator", layer)).__name__
 
 
-def _check(stored: dict[str, Any], ours: dict[str, Any], same_graph: bool) -> None:
+def _check(stored: dict[str, Any], layers: list[Any] | None, places: Mapping[Weights, int]) -> None:
     if stored["format_version"] != FORMAT_VERSION:
         raise ValueError(f"its format version is {stored['format_version']}; upgrade Deuteron")
-    for what in ["layers"] * same_graph + ["weights"]:
-        for place, (theirs, own) in enumerate(itertools.zip_longest(stored[what], ours[what])):
-            if theirs != own:
-                raise ValueError(
-                    f"it is of another model: number {place} of its {what} is {theirs}, and of "
-                    f"this model's {own}. Use another folder to start afresh"
-                )
+
+    def require_equal(what: str, place: int, theirs: Any, own: Any) -> None:
+        if theirs != own:
+            raise ValueError(
+                f"it is of another model: number {place} of its {what} is {theirs}, and of this "
+                f"model's {own}. Use another folder to start afresh"
+            )
+
+    for place, pair in enumerate(itertools.zip_longest(stored["layers"], layers) if layers else ()):
+        require_equal("layers", place, *pair)
+    for weights, place in places.items():
+        require_equal("weights", place, stored["weights"][place], list(weights.shape.matrix))
 
 
-def _matrices(session: Session, with_state: Any) -> Iterator[tuple[str, DistMatrix]]:
-    for place, weights in enumerate(session.network.weights):
+def _matrices(
+    session: Session, places: Mapping[Weights, int], with_state: Any
+) -> Iterator[tuple[str, DistMatrix]]:
+    for weights, place in places.items():
         yield f"{place}/values", weights.values
         if weights in with_state:
             for name, matrix in session.optimizers[weights].matrices.items():
@@ -133,9 +153,10 @@ def _matrices(session: Session, with_state: Any) -> Iterator[tuple[str, DistMatr
 
 def _write_shard(session: Session, file: Path) -> dict[str, Any]:
     """Of replicas, the first writes. A tensor is the transpose of a local matrix, so in C order."""
+    places = {weights: place for place, weights in enumerate(session.network.weights)}
     own = {
         key: matrix
-        for key, matrix in _matrices(session, session.optimizers)
+        for key, matrix in _matrices(session, places, session.optimizers)
         if matrix.redundant_comm.rank == 0 and matrix.local.size
     }
     try:

@@ -15,9 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 
 import dnnlib
 from deuteron.callbacks.callback import Callback
-from deuteron.compat.options import check_launch_options, notice
+from deuteron.compat.options import check_launch_options, notice, refuse_unknown_launch_options
 from deuteron.data.split import Mode, Split, as_splits
-from deuteron.model import DEFAULT_SEED, Model
+from deuteron.model import Model
 from deuteron.objective import ObjectiveFunction, PythonMetric
 from deuteron.optimizers import Optimizer
 from deuteron.surroundings import UsersModules, resolved, surroundings
@@ -64,6 +64,7 @@ def run(
     if not isinstance(trainer, Trainer) or not isinstance(model, Model):
         raise TypeError("run takes a Trainer, a Model, the data and an optimizer, in that order")
     work_dir = work_dir or experiment_dir
+    refuse_unknown_launch_options(lbann_options)
     if setup_only or proto_file_name or binary_protobuf:
         from deuteron.proto import save_prototext
 
@@ -98,7 +99,9 @@ def evaluate(
     uses its weights as they are, and any other its initial ones. Its callbacks do not run.
     """
     model = copy.copy(model) if isinstance(model, Model) else Model(layers=model)
-    model.callbacks, model.history = as_list(extra_callbacks), {}
+    model.callbacks, model.history, model.loaded_from = as_list(extra_callbacks), {}, set()
+    for name in ("proto_file_name", "binary_protobuf"):  # no prototext is needed
+        run_options.pop(name, None)
     samples = np.atleast_2d(inputs)
     wanted = as_list(outputs) or [layer for layer in model.layers if not layer.children]
     trainer, flat = Trainer(max(len(samples), 1)), samples.reshape(len(samples), -1)
@@ -123,13 +126,18 @@ class _Job:
     def _seed(self, model: Model) -> int:
         if self.trainer.random_seed is not None:
             return self.trainer.random_seed
-        return model.session.seed if model.is_set_up else DEFAULT_SEED
+        return model.seed
 
     def _prepare(
-        self, model: Model, splits: dict[Mode, Split], optimizer: Optimizer | None
+        self,
+        model: Model,
+        splits: dict[Mode, Split],
+        optimizer: Optimizer | None,
+        afresh: bool = False,
     ) -> None:
         batch_size = min(self.trainer.mini_batch_size, max(map(len, splits.values())))
         dims = {field: d for split in reversed(splits.values()) for field, d in split.dims.items()}
+        model.revive(dims)
         if not model.is_set_up:
             settings = self.grid, as_dtype(self.dtype), self._seed(model), self.backend
             model.setup(batch_size, dims, optimizer, *settings)
@@ -137,10 +145,12 @@ class _Job:
         old = model.session
         model.carry_on(
             batch_size,
+            dims,
             self.grid or old.network.grid,
             as_dtype(self.dtype, old.network.dtype),
             self._seed(model),
             dnnlib.get_backend(self.backend or old.backend),
+            afresh,
         )
         if optimizer is not None:
             with failing_together(model.grid.comm):
@@ -189,7 +199,7 @@ class _Evaluation(_Job):
 
     def __call__(self, model: Model) -> list[NDArray[Any]]:
         splits = as_splits({"test": {"samples": self.samples}})
-        self._prepare(model, splits, None)
+        self._prepare(model, splits, None, afresh=bool(model.callbacks))  # they may write weights
         layers = list(map(model.session.network.find, self.outputs))
         run = Run(self.trainer, model, splits)
         run.keep(layers)
@@ -204,6 +214,7 @@ def _launch(
     environment: Mapping[str, Any] | None = None,
     procs_per_node: int | None = None,
     nodes: int | None = None,
+    experiment_dir: str | Path | None = None,
     **lbann_options: Any,
 ) -> Any:
     ranks, nodes = checked_count("procs_per_node", procs_per_node or 1, 1), nodes or 1
@@ -211,7 +222,7 @@ def _launch(
     check_launch_options(lbann_options, nodes, world().size if in_job else ranks, in_job)
     if in_job and ranks * nodes not in (1, world().size):
         notice([f"procs_per_node={ranks} within this job of {world().size}"])
-    with surroundings(work_dir, environment or {}):
+    with surroundings(work_dir or experiment_dir, environment or {}):
         if in_job or ranks == 1:
             return job(model)
         if job.grid is not None:

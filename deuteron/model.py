@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from distmat import Grid
 from distmat.comm.verdict import failing_together
 from dnnlib import Backend
 from layers import Layer, Weights, traverse_layer_graph
+from layers.layer import Dims
 from layers.naming import as_list
 from layers.whole_samples import gathered
 from operators import Operator
@@ -53,9 +54,15 @@ class Model:
         self.amp = None
         vars(self).update(model_options(lbann_options))
         self.epochs, self.name = epochs, name or "model0"
-        self.objective_function = ObjectiveFunction(objective_function)
-        self.metrics: list[BaseMetric] = as_list(metrics)
-        self.callbacks: list[Callback] = as_list(callbacks)
+        # As in LBANN, a script may still add to the objective and the lists that it has passed.
+        is_whole = isinstance(objective_function, ObjectiveFunction)
+        self.objective_function = (
+            objective_function if is_whole else ObjectiveFunction(objective_function)
+        )
+        self.metrics: list[BaseMetric] = metrics if isinstance(metrics, list) else as_list(metrics)
+        self.callbacks: list[Callback] = (
+            callbacks if isinstance(callbacks, list) else as_list(callbacks)
+        )
         for metric in self.metrics:
             if not isinstance(metric, Metric | PythonMetric):
                 raise TypeError(
@@ -66,7 +73,9 @@ class Model:
         used = (w for layer in self.layers for w in layer.weights)
         self.weights: list[Weights] = list(dict.fromkeys([*used, *as_list(weights)]))
         self.history: dict[str, dict[str, list[float]]] = {}
+        self.loaded_from: set[str] = set()  # by CallbackLoadModel, which does so once
         self._session: Session | None = None
+        self._stored: tuple[int, Callable[..., None]] | None = None
 
     def setup(
         self,
@@ -85,16 +94,26 @@ class Model:
         self._session = self.new_session(
             batch_size, input_dims, optimizer, grid, dtype, seed, backend
         )
-        self._as_set_up, self.history = self._snapshot(), {}
+        self._as_set_up, self.history, self.loaded_from = self._snapshot(), {}, set()
 
     def carry_on(
-        self, batch_size: int, grid: Grid, dtype: np.dtype[Any], seed: int, backend: Backend
+        self,
+        batch_size: int,
+        input_dims: Mapping[str, Dims],
+        grid: Grid,
+        dtype: np.dtype[Any],
+        seed: int,
+        backend: Backend,
+        afresh: bool = False,
     ) -> None:
-        """Take up these settings, and any edits to the model, without losing what was trained."""
+        """Take up these settings, and any edits to the model, without losing what was trained.
+
+        Fields keep the dims that they had. With `afresh`, the weights move to new memory anyway.
+        """
         old = self.session
         current = old.network.grid, old.network.dtype, old.seed, old.backend, self._as_set_up
-        if (grid, dtype, seed, backend, self._snapshot()) != current:
-            dims = old.network.input_dims
+        if afresh or (grid, dtype, seed, backend, self._snapshot()) != current:
+            dims = {**input_dims, **old.network.input_dims}
             new = self.new_session(batch_size, dims, old.optimizer, grid, dtype, seed, backend)
             hand_over(old, new)
             self._session, self._as_set_up = new, self._snapshot()
@@ -146,8 +165,20 @@ class Model:
             raise ValueError(f"the ranks' seeds are {seeds}; give them all the same one")
         return session
 
-    def forget_session(self) -> None:
-        self._session = None
+    def put_away(self, revive: Callable[[Model, Mapping[str, Dims]], None]) -> None:
+        """Drop the session. `revive` makes it again, once the next run knows its data's dims."""
+        self._stored, self._session = (self.seed, revive), None
+
+    def revive(self, input_dims: Mapping[str, Dims]) -> None:
+        stored, self._stored = self._stored, None
+        if stored is not None:
+            stored[1](self, input_dims)
+
+    @property
+    def seed(self) -> int:
+        if self._stored is not None:
+            return self._stored[0]
+        return self.session.seed if self.is_set_up else DEFAULT_SEED
 
     @property
     def is_set_up(self) -> bool:

@@ -201,6 +201,12 @@ class OptimizerState:
         self.matrices = {n: kept[n] if n in kept else self._zeros(n) for n in optimizer.state_names}
         self._scalars = [np.zeros(()) for _ in optimizer.scalars(1)]
 
+    def set_rate(self, rate: float, learnt_share: float = 0.0) -> None:
+        """For a schedule. Of what HypergradientAdam has added to its rate, this share stays."""
+        self.optimizer.learn_rate = rate
+        if (change := self.matrices.get("rate_change")) is not None:
+            entrywise_map(lambda c: learnt_share * c, change, out=change)
+
     def prepare(self) -> None:
         """Put the next step's scalars where the recorded update reads them."""
         scalars = self.optimizer.scalars(self.steps + 1)

@@ -7,16 +7,23 @@ value. Weights and optimizer state travel both ways as a checkpoint.
 from __future__ import annotations
 
 import codecs
+import contextlib
 import copy
+import fcntl
 import itertools
 import mmap
+import os
 import pickle
 import random
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,69 +40,88 @@ from distmat.comm.failure import abort
 from distmat.comm.verdict import portable
 from layers import Layer
 
+_RANK = "import pathlib, sys, deuteron.spawn as s; s.serve(pathlib.Path(sys.argv[1]))"
 _LARGE = 2**20  # bytes; such arrays go into files that all ranks map, instead of a copy each
 
 
 def on_new_ranks(count: int, job: Callable[[Model], Any], model: Model) -> Any:
     """Returns rank 0's `job(model)`, or raises what a rank raised."""
-    with tempfile.TemporaryDirectory(prefix="deuteron-") as name:
-        folder = Path(name)
-        _dump((sys.path, compat.is_installed()), folder / "process")
-        _dump((job, *_packed(model, folder / "before")), folder / "job")
-        status = _relay(job_command(count, ["-P", "-m", "deuteron.spawn", name]))
+    with tempfile.TemporaryDirectory(prefix="deuteron-") as name, open(f"{name}/lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        folder, sent = Path(name), copy.copy(model)
+        if model.is_set_up:
+            origins = model.session.network.origins
+            sent.put_away(partial(_Saved(model, folder / "before").revive, origins=origins))
+        # A reader's module may draw its data, and must get what it would have got here.
+        process = sys.path, compat.is_installed(), random.getstate(), np.random.get_state()
+        _dump(process, folder / "process")
+        _dump((job, sent), folder / "job")
+        status = _relay(job_command(count, ["-P", "-c", _RANK, name]))
         for failure in sorted(folder.glob("error-*[0-9]"))[:1]:
             raise _load(failure)
         if status != 0:
             raise RuntimeError(f"the {count} ranks ended with status {status}; see their output")
-        result, settings = _load(folder / "result")
-        _unpack(model, settings, folder / "after")
+        result, saved = _load(folder / "result")
+        saved.revive(model, {})
         return result
 
 
-def _serve(folder: Path) -> None:
+def serve(folder: Path) -> None:
     """The life of one rank."""
+    threading.Thread(target=_end_with_caller, args=[folder], daemon=True).start()
     comm = world()
     try:
-        sys.path[:], as_lbann = _load(folder / "process")
+        sys.path[:], as_lbann, *generators = _load(folder / "process")
         if as_lbann:
             compat.install()
-        random.seed(0)  # a reader's module may draw its data, and all ranks must get the same
-        np.random.seed(0)
-        job, model, settings = _load(folder / "job")
-        _unpack(model, settings, folder / "before")
-        result = job(model)
-        settings = _packed(model, folder / "after")[1]
+        job, model = _load(folder / "job")
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
+        result = job(model), _Saved(model, folder / "after")
         if comm.rank == 0:
-            _dump((result, settings), folder / "result")
-    except Exception as error:
+            _dump(result, folder / "result")
+    except (Exception, SystemExit) as error:
         report = "".join(traceback.format_exception(error)[:-1])
-        (sent := portable(error)).add_note(f"Raised on rank {comm.rank} of {comm.size}:\n{report}")
+        sent = (
+            portable(error)
+            if isinstance(error, Exception)
+            else RuntimeError(f"a rank called sys.exit({error.code!r})")
+        )
+        sent.add_note(f"Raised on rank {comm.rank} of {comm.size}:\n{report}")
         with replacing(folder / f"error-{comm.rank:06}") as draft:
             _dump(sent, draft)
         abort("")
 
 
-def _packed(model: Model, folder: Path) -> tuple[Model, dict[str, Any] | None]:
-    """The model without its session, and the arguments of `setup` that make that again."""
-    if not model.is_set_up:
-        return model, None
-    checkpoint.save(model, folder)
-    session, bare = model.session, copy.copy(model)
-    bare.forget_session()
-    return bare, {
-        "batch_size": session.batch_size,
-        "input_dims": session.network.input_dims,
-        "optimizer": session.optimizer,
-        "dtype": session.network.dtype,
-        "seed": session.seed,
-        "backend": session.backend.name,
-    }
+def _end_with_caller(folder: Path) -> None:
+    """The caller holds the lock for as long as it lives, however it dies."""
+    with contextlib.suppress(FileNotFoundError), open(folder / "lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _unpack(model: Model, settings: dict[str, Any] | None, folder: Path) -> None:
-    if settings is not None:
-        model.setup(**settings)
-        checkpoint.restore(model, folder, same_graph=False)
+class _Saved:
+    """A model's session as a checkpoint, and the arguments of `setup` that make it again."""
+
+    def __init__(self, model: Model, folder: Path) -> None:
+        checkpoint.save(model, folder)
+        session, self._folder, self._loaded_from = model.session, folder, model.loaded_from
+        self._input_dims = session.network.input_dims
+        self._settings: dict[str, Any] = {
+            "batch_size": session.batch_size,
+            "optimizer": session.optimizer,
+            "dtype": session.network.dtype,
+            "seed": session.seed,
+            "backend": session.backend.name,
+        }
+
+    def revive(
+        self, model: Model, input_dims: Mapping[str, Any], origins: list[Any] | None = None
+    ) -> None:
+        model.setup(input_dims={**input_dims, **self._input_dims}, **self._settings)
+        checkpoint.restore(model, self._folder, origins)
+        model.loaded_from = self._loaded_from
 
 
 def _relay(command: list[str]) -> int:
@@ -164,7 +190,3 @@ def _load(path: Path) -> Any:
         for layer, state in iter(unpickler.load, None):
             vars(layer).update(state)
     return value
-
-
-if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))

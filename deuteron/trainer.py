@@ -35,7 +35,7 @@ class Trainer:
         self.mini_batch_size = checked_count("mini_batch_size", mini_batch_size, least=1)
         self.name, self.random_seed = name or "trainer0", random_seed
         self.serialize_io, self.training_algo = serialize_io, training_algo
-        self.callbacks: list[Callback] = as_list(callbacks)
+        self.callbacks = callbacks if isinstance(callbacks, list) else as_list(callbacks)
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Run:
         # A fault in the test data must not wait until training is over.
         for mode, split in self.splits.items():
             with blaming(f'the "{mode}" data'):
-                self.session.count_samples(split.fields, "evaluate")
+                self.session.count_samples(split.fields, "train" if mode == "train" else "evaluate")
         with self._with_callbacks():
             self._notify("on_train_begin")
             while self.epoch < self.last_epoch and not self.should_stop:

@@ -60,6 +60,9 @@ class Layer(Declared):
     differentiable = True
     """False for a layer that passes no gradient back, and so needs no `bp_compute`."""
 
+    keeps_averages = False
+    """Whether its forward pass updates weights. Training then runs it even if nothing reads it."""
+
     output_per_child = False
     """Whether each child has an output of its own. Otherwise all children read the one output."""
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # A step relative to the weight, and how far to shift all weights first. A right derivative can
 # fail at a kink, such as a ReLU's at 0, but then not a little way off.
-_ATTEMPTS = ((1e-5, 0.0), (1e-6, 1e-3), (1e-7, 1e-2))
+_ATTEMPTS = ((1e-5, 0.0), (1e-6, 1e-3), (1e-6, 1e-2))
 
 
 class CallbackCheckGradients(Check):
@@ -41,7 +41,8 @@ class CallbackCheckGradients(Check):
             gradients = probe.move(shift)
             verdicts = {s: self._compare(probe, *s, gradients, step) for s in suspects}
             reports |= {suspect: report for suspect, (_, report) in verdicts.items()}
-            if not (suspects := [s for s in suspects if not verdicts[s][0]]):
+            suspects = [s for s in suspects if not verdicts[s][0]]
+            if not suspects or not all(np.isfinite(g).all() for g in gradients.values()):
                 break
         if run.is_root:
             shown = reports.values() if self.verbose else [reports[s] for s in suspects[:20]]

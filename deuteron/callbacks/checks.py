@@ -39,7 +39,8 @@ class CallbackCheckMetric(Check):
             raise ValueError(f"{self.label}: {unknown('metric', self.metric, names)}")
 
     def on_epoch_end(self, run: Run) -> None:
-        value = run.means[self.metric]
+        if (value := run.means.get(self.metric)) is None:
+            raise ValueError(f"{self.label}: evaluate computes no metrics; use run with test data")
         if self.acts_in(run) and not self.lower_bound <= value <= self.upper_bound:
             self._fail(
                 f'in {MODE_NAMES[run.mode]}, the metric "{self.metric}" is {value!r}, outside '

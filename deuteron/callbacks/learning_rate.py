@@ -40,11 +40,11 @@ class _Schedule(Callback):
 
     def _multiply(self, run: Run, factor: float) -> None:
         for state in self._states(run):
-            state.optimizer.learn_rate *= factor
+            state.set_rate(factor * state.optimizer.learn_rate, factor)
 
     def _blend(self, run: Run, share_of_first: float, target: float) -> None:
         for state in self._states(run):
-            state.optimizer.learn_rate = target + share_of_first * (state.first_rate - target)
+            state.set_rate(target + share_of_first * (state.first_rate - target))
 
 
 class CallbackStepLearningRate(_Schedule):

@@ -40,7 +40,7 @@ class CallbackSaveModel(Callback):
 
 
 class CallbackLoadModel(Callback):
-    """Before anything runs, loads what `CallbackSaveModel` wrote, unless a checkpoint was resumed.
+    """Once, at a run's start, loads what `CallbackSaveModel` wrote, unless the run has resumed.
 
     Weights are found by name in the first of `dirs`. One warning lists those that have no file.
     """
@@ -49,7 +49,7 @@ class CallbackLoadModel(Callback):
     extension: str = ""
 
     def setup(self, run: Run) -> None:
-        if run.is_resumed:
+        if run.is_resumed or str(self.dirs) in run.model.loaded_from:
             return
         with failing_together(run.model.grid.comm):
             folder = self._folder(run)
@@ -62,6 +62,7 @@ class CallbackLoadModel(Callback):
                     f"{folder / 'model.bin'} is a C++ archive, which is not supported; have "
                     "LBANN's CallbackSaveModel write the weights"
                 )
+        run.model.loaded_from.add(str(self.dirs))
         for weights, matrix in found.items():
             weights.values.assign(matrix)
         if missing := [file.name for weights, file in files.items() if weights not in found]:

@@ -10,9 +10,18 @@ from deuteron.compat.options import notice
 if TYPE_CHECKING:
     from deuteron.trainer import Run
 
-_NAMES = (
-    "GPUMemoryUsage Profiler MemoryProfiler SyncLayers Timeline Debug DebugIO DispIOStats Summary"
-)
+# Their fields in LBANN's prototext.
+_FIELDS: dict[str, dict[str, type]] = {
+    "GPUMemoryUsage": {},
+    "Profiler": {"sync": bool, "skip_init": bool},
+    "MemoryProfiler": {"detailed_first_step": bool},
+    "SyncLayers": {"sync_gpus": bool, "sync_mpi": bool, "only_input": bool},
+    "Timeline": {"directory": str},
+    "Debug": {"phase": str},
+    "DebugIO": {"phase": str, "lvl": int},
+    "DispIOStats": {"layers": str},
+    "Summary": {"dir": str, "batch_interval": int, "mat_interval": int},
+}
 
 
 class _Monitor(Callback):
@@ -23,8 +32,13 @@ class _Monitor(Callback):
         notice(callback.label for callback in run.callbacks if isinstance(callback, _Monitor))
 
 
-CALLBACKS = {
-    name: type(name, (_Monitor,), {"__module__": __name__})
-    for name in (f"Callback{name}" for name in _NAMES.split())
-}
+def _monitor(name: str, fields: dict[str, type]) -> type:
+    return type(
+        name,
+        (_Monitor,),
+        {"__module__": __name__, "__annotations__": fields, **dict.fromkeys(fields)},
+    )
+
+
+CALLBACKS = {f"Callback{name}": _monitor(f"Callback{name}", f) for name, f in _FIELDS.items()}
 globals().update(CALLBACKS)

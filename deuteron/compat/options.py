@@ -57,10 +57,14 @@ def model_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
     return options
 
 
-def check_launch_options(options: Mapping[str, Any], nodes: int, ranks: int, in_job: bool) -> None:
-    """For the keywords of LBANN's `run` beyond ours. One notice lists those that are ignored."""
+def refuse_unknown_launch_options(options: Iterable[str]) -> None:
     others = ["lbann_args", "procs_per_trainer", "batch_job"]
     _refuse_unknown("run", options, [*_STEERING.split(), *_SILENT.split(), *others])
+
+
+def check_launch_options(options: Mapping[str, Any], nodes: int, ranks: int, in_job: bool) -> None:
+    """For the keywords of LBANN's `run` beyond ours. One notice lists those that are ignored."""
+    refuse_unknown_launch_options(options)
     if not in_job and (options.get("batch_job") or nodes > 1):
         wish = "submit a batch job" if nodes == 1 else f"start ranks on {nodes} nodes"
         raise NotImplementedError(

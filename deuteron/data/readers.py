@@ -24,9 +24,9 @@ _DATASET_FIELDS = {"sample": "samples", "label": "labels", "response": "response
 
 
 def open_readers(message: Any, modules: UsersModules, seed: int) -> dict[Mode, Split]:
-    """`message` is a DataReader, or an LbannPB with one. Only LTFB would read a "tournament"."""
+    """`message` is a DataReader, a Reader or an LbannPB. Only LTFB would read a "tournament"."""
     splits: dict[Any, Split] = {}
-    for reader in getattr(message, "data_reader", message).reader:
+    for reader in getattr(getattr(message, "data_reader", message), "reader", [message]):
         if reader.role == "tournament":
             continue
         with blaming(f'the "{reader.role}" reader'):

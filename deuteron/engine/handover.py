@@ -7,15 +7,21 @@ from distmat import DistMatrix
 
 
 def hand_over(old: Session, new: Session) -> None:
-    """Give `new` the weights, optimizer state and counters of `old`, one matrix at a time."""
-    before, after = ([w.shape for w in session.network.weights] for session in (old, new))
-    if before != after:
-        raise ValueError(
-            "the model cannot go on training, because its weights would change in number or "
-            "shape; call model.setup(...) to start afresh"
-        )
+    """Give `new` the weights, optimizer state and counters of `old`, one matrix at a time.
+
+    Weights that `old` does not have keep their first values.
+    """
+    known = dict(zip(old.network.origins, old.network.weights, strict=True))
+    places = zip(new.network.origins, new.network.weights, strict=True)
+    pairs = [(known[origin], weights) for origin, weights in places if origin in known]
+    for source, target in pairs:
+        if source.shape != target.shape:
+            raise ValueError(
+                f"the model cannot go on training, because {target.label} would change in shape; "
+                "call model.setup(...) to start afresh"
+            )
     new.steps_done, new.epochs_done = old.steps_done, old.epochs_done
-    for source, target in zip(old.network.weights, new.network.weights, strict=True):
+    for source, target in pairs:
         _move(source.values, target.values)
         was, now = old.optimizers.get(source), new.optimizers.get(target)
         if was and now and type(was.optimizer) is type(now.optimizer):

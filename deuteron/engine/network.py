@@ -74,6 +74,7 @@ class Network:
                 dims = [parent.output_dims[output] for parent, output in self.sources[layer]]
                 layer.setup(dims, grid, dtype)
         self.weights = list(dict.fromkeys(w for layer in self.layers for w in layer.weights))
+        self.origins = self._origins(originals)
         for weights in self.weights:
             weights.trainable &= not isinstance(weights.optimizer, NoOptimizer)
         self.layer_by_name = by_name("layers", self.layers)
@@ -109,6 +110,19 @@ class Network:
     def needed_for(self, targets: Iterable[Layer]) -> list[Layer]:
         needed = set(after_dependencies(targets, lambda layer: layer.parents))
         return [layer for layer in self.layers if layer in needed]
+
+    def _origins(self, originals: Sequence[Layer]) -> list[Any]:
+        """What each of `weights` is to the user: a Weights object, or a layer and a place in it.
+
+        Their order follows the objective, so only this tells which are which after an edit.
+        """
+        origins: dict[Weights, Any] = {}
+        for original, layer in zip(originals, self.users_layers, strict=True):
+            for k, weights in enumerate(layer.weights):
+                origins[weights] = (
+                    original.weights[k] if k < len(original.weights) else (original, k)
+                )
+        return [origins.get(weights, weights.name) for weights in self.weights]
 
     def _scalar(self, original: Layer, role: str) -> Layer:
         layer = self.find(original)

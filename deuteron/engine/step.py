@@ -44,7 +44,7 @@ class Results(NamedTuple):
 
 
 class Hooks(NamedTuple):
-    """Code that is recorded into each step of training or evaluation, after one of its passes."""
+    """Code that is recorded into each step but those for `gradients`, after one of its passes."""
 
     forward: tuple[Callable[[Sweep], None], ...] = ()
     backward: tuple[Callable[[Sweep], None], ...] = ()
@@ -64,8 +64,9 @@ class Machinery:
 
 
 def targets(network: Network, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Layer]:
-    """The layers whose outputs a step is run for."""
-    return [*([] if purpose == "predict" else network.reported), *outputs]
+    """The layers that a step is run for."""
+    averaging = [x for x in network.layers if x.keeps_averages] if purpose == "train" else []
+    return [*([] if purpose == "predict" else network.reported), *outputs, *averaging]
 
 
 class Step:
@@ -94,7 +95,7 @@ class Step:
     def _perform(self, sweep: Sweep) -> Results:
         purpose = self.kind.purpose
         sweep.forward()
-        for hook in self.machinery.hooks.forward if purpose in ("train", "evaluate") else ():
+        for hook in self.machinery.hooks.forward if purpose != "gradients" else ():
             hook(sweep)
         totals = None if purpose == "predict" else sweep.totals()
         gradients = self._train(sweep) if purpose == "train" else {}

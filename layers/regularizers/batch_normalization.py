@@ -33,6 +33,8 @@ class _BatchNormalization(Layer):
     by 1 − `decay` of the way. A single value has σ² = 1, and leaves the averages alone.
     """
 
+    keeps_averages = True
+
     decay: float = 0.9
     epsilon: float = 1e-5
 

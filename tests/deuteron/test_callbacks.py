@@ -304,3 +304,32 @@ def test_reports(capsys):
     assert re.search(r"test mini-batch time statistics : .*s mean, .*s stdev", out)
     assert re.search(r"epoch 1/1, step 2/2: objective \d\.\d{3}e[-+]\d\d, \d+ MiB", out)
     assert "Total number of parameters: 119" in out
+
+
+def test_check_gradients_fails_a_gradient_that_is_not_finite():
+    with pytest.raises(RuntimeError, match="nan"):
+        check_gradients(lambda x: lbann.Sqrt(lbann.L2Norm2(x)), np.zeros((3, 2)))
+
+
+def test_a_schedule_also_sets_a_rate_that_is_learnt():
+    stop, optimizer = (
+        lbann.CallbackSetLearningRate(step=1, val=0),
+        lbann.HypergradientAdam(0.1, 0.1),
+    )
+    model = run(stop, epochs=1, optimizer=optimizer)
+    assert {
+        state.matrices["rate_change"].get(0, 0) for state in model.session.optimizers.values()
+    } == {0}
+
+
+def test_a_model_is_loaded_once_and_evaluate_loads_into_a_copy(tmp_path):
+    saved = run(lbann.CallbackSaveModel(dir=str(tmp_path)))
+    load, samples = lbann.CallbackLoadModel(dirs=str(tmp_path)), DATA["test"]["samples"]
+    model = run(load, epochs=1)
+    lbann.run(lbann.Trainer(5), model, DATA, None)
+    assert len(set(model.history["validate"]["objective"])) == 2
+    before = model.get_weights()
+    assert_allclose(lbann.evaluate(model, samples, "y", [load]), saved(samples, outputs="y"))
+    np.testing.assert_equal(model.get_weights(), before)
+    with pytest.raises(FloatingPointError, match="output of Input"):
+        lbann.evaluate(model, np.nan * samples, "y", [lbann.CallbackCheckNaN()])

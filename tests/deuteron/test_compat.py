@@ -144,3 +144,28 @@ def test_options_that_would_change_the_result_raise(options, complaint):
     with pytest.raises((NotImplementedError, TypeError), match=complaint):
         lbann.run(lbann.Trainer(4), model, {"train": mlp.samples(4)}, lbann.SGD(), **options)
     assert not model.is_set_up
+
+
+LEAVING = """
+    import os, signal, sys, numpy, deuteron as lbann
+
+    class Leave(lbann.Callback):
+        def on_batch_end(self, run, caller=os.getpid(), how=sys.argv[1]):
+            if run.model.grid.rank == 1 and run.step == 1:
+                sys.exit(0) if how == "exit" else os.kill(caller, signal.SIGKILL)
+
+    loss = lbann.L2Norm2(lbann.Input(data_field="x"))
+    model = lbann.Model(10**9, objective_function=loss, callbacks=Leave())
+    lbann.run(lbann.Trainer(2), model, {"train": {"x": numpy.ones(4)}}, None, procs_per_node=2)
+"""
+
+
+@pytest.mark.parametrize("how", ["exit", "kill"])
+def test_new_ranks_end_when_one_exits_or_their_caller_is_killed(tmp_path, how):
+    (scratch := tmp_path / "scratch").mkdir()
+    script = jobs.write_script(tmp_path, LEAVING)
+    # The ranks share the script's standard error, so this returns only once they have gone too.
+    done = jobs.call([sys.executable, script, how], env=NUMPY | {"TMPDIR": str(scratch)})
+    assert done.returncode != 0
+    assert ("a rank called sys.exit(0)" in done.stderr) == (how == "exit")
+    assert not [*scratch.iterdir(), *jobs.processes_mentioning(scratch)]

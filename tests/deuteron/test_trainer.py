@@ -129,9 +129,7 @@ def test_a_second_run_takes_up_an_edited_optimizer_and_objective(dtype, own):
         100 * loss
     )
     next(layer for layer in model.layers if layer.name == "f").has_bias = True
-    with pytest.raises(ValueError, match="start afresh"):
-        run(model, LINE, optimizer)
-    assert model.get_weights() == {"w": before}
+    assert run(model, LINE, optimizer).get_weights() == {"w": before, "f_bias_weights": 0}
 
 
 class ByLabel:
@@ -198,3 +196,40 @@ def test_a_layer_that_forgets_to_write_is_refused(method):
     model = lbann.Model(1, objective_function=lbann.L2Norm2(forgetful(h, name="mine")))
     with pytest.raises(ValueError, match=f'"mine": {method} leaves'):
         run(model, LINE)
+
+
+@pytest.mark.parametrize("procs_per_node", [1, 2])
+def test_weights_stay_with_their_layers_when_an_edit_changes_their_order(procs_per_node):
+    x = lbann.Input(data_field="samples")
+    first, second = (lbann.L2Norm2(lbann.FullyConnected(x, num_neurons=n)) for n in (2, 2))
+    objective, metrics = lbann.ObjectiveFunction(first), []
+    model = lbann.Model(1, x, (), objective, metrics)
+    data = {"train": {"samples": np.ones((2, 3)), "more": np.ones((2, 1))}}
+    lbann.run(
+        lbann.Trainer(2),
+        model,
+        {"train": {"samples": np.ones((2, 3))}},
+        lbann.SGD(0.1),
+        backend="numpy",
+    )
+    before = model.get_weights()
+    objective.terms.insert(0, lbann.LayerTerm(second))
+    metrics.append(lbann.Metric(lbann.L2Norm2(lbann.Input(data_field="more")), "more"))
+    lbann.run(lbann.Trainer(2), model, data, lbann.SGD(), procs_per_node=procs_per_node)
+    assert list(model.get_weights()) == list(before)[::-1]
+    np.testing.assert_equal(model.get_weights(), before)
+    assert model.history["train"]["more"] == [1]
+    first.parents[0].num_neurons = 3
+    with pytest.raises(ValueError, match="start afresh"):
+        lbann.run(lbann.Trainer(2), model, data, None, procs_per_node=procs_per_node)
+    np.testing.assert_equal(model.get_weights(), before)
+
+
+def test_a_batch_norm_that_nothing_reads_keeps_its_averages():
+    x = lbann.Input(data_field="samples", dims=1)
+    model = lbann.Model(
+        layers=lbann.BatchNormalization(x, name="bn"), objective_function=lbann.L2Norm2(x)
+    )
+    model.setup(2, optimizer=lbann.SGD(), backend="numpy")
+    model.train_step({"samples": [1, 3]})
+    assert model.get_weights()["bn_running_mean"] == pytest.approx(0.2)

@@ -141,7 +141,8 @@ def jax_step(net, devices):
 
         def convolve(self, x, k, size, stride, padding, bias=False):
             w, order = weights.take(k, x.shape[3], size, size), ("NHWC", "HWIO", "NHWC")
-            y = lax.conv_general_dilated(x, w, [stride] * 2, [(padding,) * 2] * 2, None, None, order)
+            pads = [(padding, padding)] * 2
+            y = lax.conv_general_dilated(x, w, [stride] * 2, pads, dimension_numbers=order)
             return y + weights.take(k) if bias else y
 
         def dense(self, x, k, bias=True):

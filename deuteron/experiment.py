@@ -28,7 +28,7 @@ from distmat.comm.world import is_in_job
 from dnnlib import Backend
 from layers import Layer
 from layers.naming import as_list
-from layers.whole_samples import gathered
+from layers.tensors import gathered
 from operators.arguments import checked_count
 from operators.datatype import as_dtype
 

@@ -24,7 +24,7 @@ from dnnlib import Backend
 from layers import Layer, Weights, traverse_layer_graph
 from layers.layer import Dims
 from layers.naming import as_list
-from layers.whole_samples import gathered
+from layers.tensors import gathered
 from operators import Operator
 from operators.arguments import Argument, checked_count
 from operators.datatype import as_dtype

@@ -1,4 +1,4 @@
-"""Where do entries live? Elemental's distributed matrices, over MPI or simulated ranks.
+"""Where do entries live? Distributed matrices and tensors, over MPI or simulated ranks.
 
 Importing this package does not start MPI. Reading order:
 
@@ -7,7 +7,8 @@ Importing this package does not start MPI. Reading order:
 3. `mesh`, `layout`, `planner`, `moves`, `redistribution`: from any layout to any other.
 4. `summa`, `maps`: products, and entry-wise functions; on them `level1`, `reductions`, `sampling`.
 5. `manners`, `ufuncs`, `indexing`: NumPy's ways; `blocks`, `npy`, `dask_arrays`: data in and out.
-6. `comm`: the door that every message goes through.
+6. `blocking`, `tensor`, `stencil`: distconv's tensors; `generic` takes them and matrices alike.
+7. `comm`: the door that every message goes through.
 """
 
 from distmat.comm import failure as _failure
@@ -16,14 +17,16 @@ from distmat.comm.simulated import CommunicationError, simulate
 from distmat.comm.tracing import trace
 from distmat.comm.world import world
 from distmat.distribution import CIRC, MC, MD, MR, PAIRS, STAR, VC, VR, Dist
+from distmat.generic import copy, entrywise_map, partial_sums, reduce
 from distmat.grid import Grid
 from distmat.level1 import axpy, axpy_contract, fill, hadamard, scale, transpose, zero
-from distmat.maps import entrywise_map, index_dependent_map, partial_sums, reduce
+from distmat.maps import index_dependent_map
 from distmat.matrix import DistMatrix
-from distmat.redistribution import contract, copy, read_proxy
+from distmat.redistribution import contract, read_proxy
 from distmat.reductions import dot, norm, nrm2
 from distmat.sampling import bernoulli, gaussian, uniform
 from distmat.summa import gemm, local_product
+from distmat.tensor import DistTensor
 
 __all__ = [
     "CIRC",
@@ -38,6 +41,7 @@ __all__ = [
     "Communicator",
     "Dist",
     "DistMatrix",
+    "DistTensor",
     "Grid",
     "axpy",
     "axpy_contract",

@@ -7,7 +7,7 @@ So whatever two ranks must exchange is a plain slice of their local arrays.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
@@ -30,17 +30,25 @@ class Cyclic:
 
     stored = owned
 
+    @property
+    def bare(self) -> Cyclic:
+        return self
+
     def __str__(self) -> str:
         return dims_name(self.dims) + (f"@{self.align}" if self.align else "")
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Position k owns bounds[k]:bounds[k + 1], and also stores copies `halo` wide on each side."""
+    """Position k owns bounds[k]:bounds[k + 1], and also stores copies `halo` wide on each side.
+
+    With `spans`, it stores spans[k] instead, wherever those lie: just what a stencil's edge reads.
+    """
 
     dims: Dims
     bounds: tuple[int, ...]
     halo: tuple[int, int] = (0, 0)
+    spans: tuple[range, ...] = ()
 
     @classmethod
     def even(cls, dims: Dims, extent: int, count: int, halo: tuple[int, int] = (0, 0)) -> Blocks:
@@ -53,11 +61,19 @@ class Blocks:
 
     def stored(self, extent: int, position: int, count: int) -> range:
         """The halo stops at the array's edges, and an empty block has none."""
+        if self.spans:
+            return self.spans[position]
         own = self.owned(extent, position, count)
         return own and range(max(own.start - self.halo[0], 0), min(own.stop + self.halo[1], extent))
 
+    @property
+    def bare(self) -> Blocks:
+        """The same blocks, each storing only itself."""
+        return Blocks(self.dims, self.bounds)
+
     def __str__(self) -> str:
-        return f"blocks({dims_name(self.dims)}{f', halo {self.halo}' if any(self.halo) else ''})"
+        halo = ", edges" if self.spans else f", halo {self.halo}" if any(self.halo) else ""
+        return f"blocks({dims_name(self.dims)}{halo})"
 
 
 Split: TypeAlias = Cyclic | Blocks
@@ -124,6 +140,19 @@ class Layout:
             (split, (extent, self.mesh.index(rank, split.dims), self.mesh.size(split.dims)))
             for split, extent in zip(self.axes, shape, strict=True)
         ]
+
+    @property
+    def bare(self) -> Layout:
+        """Without halos."""
+        return replace(self, axes=tuple(split.bare for split in self.axes))
+
+    @property
+    def T(self) -> Layout:
+        """Of the array with its axes reversed."""
+        return replace(self, axes=self.axes[::-1])
+
+    def with_axes(self, splits: Mapping[int, Split]) -> Layout:
+        return replace(self, axes=tuple(splits.get(k, split) for k, split in enumerate(self.axes)))
 
     def simplified(self) -> Layout:
         """Without dimensions of size 1. On a p×1 grid, [MC,MR] and [VC,STAR] are one layout."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,18 +16,11 @@ from dnnlib.maps import Reduction, neutral_element, reduction_dtype
 from dnnlib.memory import overlap, same_view
 from dnnlib.placeholder import Array
 
-_TERMS_PER_PASS = 6  # more streams than this defeat the prefetcher, and each count is a new kernel
-
 
 def entrywise_map(
     function: Function, *operands: Any, out: ElementalMatrix | Sequence[ElementalMatrix]
 ) -> None:
-    """out = function(*operands), entry by entry (`El::EntrywiseMap`), traced as in `dnnlib.fn`.
-
-    An operand is a matrix of the output's shape, a single row or column to broadcast, a number,
-    or a local array such as `out.global_rows`. Matrices are first brought to the output's
-    distribution, which costs nothing if they are in it.
-    """
+    """`generic.entrywise_map` for matrices, which may broadcast a single row or column."""
     outputs = list(out) if isinstance(out, Sequence) else [out]
     arrays, targets = local_arguments(operands, outputs)
     dnnlib.entrywise(function, *arrays, out=targets, backend=outputs[0].backend)
@@ -59,30 +50,10 @@ def local_arguments(
     return [_apart_from(targets, x) for x in _local_operands(model, operands)], targets
 
 
-def add_up(terms: Sequence[ElementalMatrix], out: ElementalMatrix) -> None:
-    """out = the sum of `terms`, in order; zero if there are none."""
-    combine(operator.add, terms or [0], out)
-
-
-def combine(pairwise: Function, terms: Sequence[Any], out: ElementalMatrix) -> None:
-    """out = pairwise(… pairwise(t₁, t₂) …, tₙ), entry by entry."""
-
-    def total(*entries: Any) -> Any:
-        return functools.reduce(pairwise, entries)
-
-    entrywise_map(total, *terms[:_TERMS_PER_PASS], out=out)
-    for start in range(_TERMS_PER_PASS, len(terms), _TERMS_PER_PASS):
-        entrywise_map(total, out, *terms[start : start + _TERMS_PER_PASS], out=out)
-
-
 def partial_sums(
     function: Function, a: Matrix, *others: Any, axis: int, dtype: DTypeLike | None = None
 ) -> Matrix:
-    """Each rank's own sums of function(a, *others) down the columns (axis 0) or along the rows.
-
-    The result is partial over whatever splits that axis. Nothing is sent until it is copied, so
-    the sum can be taken by the collective that suits its destination, or later.
-    """
+    """`generic.partial_sums` down the columns (axis 0) or along the rows of a matrix."""
     return _local_reduce(function, a, others, axis, "sum", dtype)
 
 
@@ -94,11 +65,7 @@ def reduce(
     op: Reduction = "sum",
     dtype: DTypeLike | None = None,
 ) -> Matrix:
-    """The sum, max or min of function(a, *others) down each column (axis 0) or along each row.
-
-    One all-reduce. From [MC,MR], axis 0 gives one row in [STAR,MR]: every rank has the results
-    for its own columns. With `axis=None`, every rank gets the one result for the whole matrix.
-    """
+    """`generic.reduce` for a matrix."""
     result = _local_reduce(function, a, others, axis, op, dtype)
     comm, result.partial = a.grid.comm_over(result.partial.dims), STAR
     comm.allreduce(result.local, op=op)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
@@ -48,6 +49,48 @@ def transfer(
             group = comm.subset(schedule.group, move.comm_name)
             yield from _MOVES[move.kind](group, move, schedule, source, result, wait)
         source = result
+
+
+def start_adding_back(
+    comm: Communicator,
+    shape: tuple[int, ...],
+    layout: Layout,
+    source: Array,
+    target: Array,
+    with_own: bool,
+) -> Callable[[], None]:
+    """The adjoint of a halo exchange: what each rank stores in `source` goes to its owner.
+
+    The result waits, and adds what has come to `target`, which holds just the owned entries.
+    """
+    (move,) = plan(layout.bare, layout) or [Move("halo exchange", layout, layout)]
+    schedule = _schedule(move, shape, comm.rank)
+    group = comm.subset(schedule.group, move.comm_name)
+    pieces = [source[slices] for slices in schedule.incoming]
+    places = [target[slices] for slices in schedule.outgoing]
+    own = [(pieces[group.rank], places[group.rank])] if with_own else []
+    pieces[group.rank] = places[group.rank] = source[:0]
+    buffer = dnnlib.empty([sum(_sizes(places))], source.dtype)
+    request = group.alltoall(_pack(pieces), buffer, _sizes(pieces), _sizes(places), wait=False)
+
+    def finish() -> None:
+        request.wait()
+        for term, total in (*own, *zip(_slots(buffer, places), places, strict=True)):
+            if total.size:
+                dnnlib.entrywise(lambda a, b: a + b, total, term, out=total)
+
+    return finish
+
+
+def started(steps: Steps) -> Callable[[], None]:
+    """Take the steps up to their first collective. The result takes the rest."""
+    first = next(steps, None)
+
+    def finish() -> None:
+        for request in itertools.chain([first] if first else [], steps):
+            request.wait()
+
+    return finish
 
 
 @lru_cache(maxsize=4096)

@@ -122,7 +122,7 @@ def plan(source: Layout, target: Layout) -> tuple[Move, ...]:
 
 def _refine(layout: Layout, dims: Dims, like: Layout) -> Layout:
     """Split `layout` along `dims` too, as much in the manner of `like` as it allows."""
-    if any(isinstance(split, Blocks) and any(split.halo) for split in layout.axes):
+    if layout != layout.bare:
         return layout
     axes, mesh = list(layout.axes), layout.mesh
     extra = [dim for dim in dims if dim not in layout.split_dims]
@@ -136,7 +136,7 @@ def _refine(layout: Layout, dims: Dims, like: Layout) -> Layout:
             align = model.align % mesh.size(own.dims + added) if agrees else own.align
             axes[axis] = Cyclic(own.dims + added, align)
         elif own == WHOLE and added == model.dims:
-            axes[axis] = replace(model, halo=(0, 0))
+            axes[axis] = model.bare
     partial = tuple(dim for dim in layout.partial if not any(dim in split.dims for split in axes))
     return replace(layout, axes=tuple(axes), partial=partial)
 
@@ -149,7 +149,7 @@ def _exchange(a: Layout, b: Layout) -> tuple[Kind, Dims]:
     pairs = list(zip(a.axes, b.axes, strict=True))
     settled = {dim for x, y in pairs for dim in _settled_dims(mesh, x, y)}
     dims = tuple(dim for dim in mesh.dims if dim in a.split_dims and dim not in settled)
-    if all(_without_halo(x) == _without_halo(y) for x, y in pairs):
+    if all(x.bare == y.bare for x, y in pairs):
         return "halo exchange", dims
     same_shards = all(
         isinstance(x, Cyclic) and isinstance(y, Cyclic) and mesh.size(x.dims) == mesh.size(y.dims)
@@ -161,13 +161,9 @@ def _exchange(a: Layout, b: Layout) -> tuple[Kind, Dims]:
 def _settled_dims(mesh: Mesh, x: Split, y: Split) -> Dims:
     """The dimensions along which every index of an axis is already in the right place."""
     if isinstance(x, Blocks) or isinstance(y, Blocks):
-        return x.dims if _without_halo(x) == y else ()
+        return x.dims if x.bare == y else ()
     for count in range(min(len(x.dims), len(y.dims)), 0, -1):
         leading = x.dims[:count]
         if leading == y.dims[:count] and (x.align - y.align) % mesh.size(leading) == 0:
             return leading
     return ()
-
-
-def _without_halo(split: Split) -> Split:
-    return replace(split, halo=(0, 0)) if isinstance(split, Blocks) else split

@@ -9,7 +9,7 @@ from typing import TypeVar
 import dnnlib
 from distmat.distribution import MC, MR, STAR, VC, Pair, cross_dims
 from distmat.elemental import ElementalMatrix
-from distmat.moves import Steps, transfer
+from distmat.moves import Steps, started, transfer
 from distmat.planner import plan
 from dnnlib.memory import overlap
 
@@ -17,27 +17,19 @@ Matrix = TypeVar("Matrix", bound=ElementalMatrix)
 
 
 def copy(source: ElementalMatrix, target: ElementalMatrix) -> None:
-    """target = source, whatever their distributions and dtypes. All ranks must call it.
-
-    The target is resized, and its free alignments follow the source where that saves a message.
-    A partial source is summed.
-    """
+    """`generic.copy` for matrices."""
     with dnnlib.using(target.backend):
         collections.deque(_steps(source, target, wait=True), maxlen=0)
 
 
 def start_copy(source: ElementalMatrix, target: ElementalMatrix) -> Callable[[], None]:
     """Start `copy`, and return the function that finishes it. Touch neither matrix in between."""
-    steps = _steps(source, target, wait=False)
     with dnnlib.using(target.backend):
-        first = next(steps, None)
+        rest = started(_steps(source, target, wait=False))
 
     def finish() -> None:
         with dnnlib.using(target.backend):
-            if first is not None:
-                first.wait()
-            for request in steps:
-                request.wait()
+            rest()
 
     return finish
 

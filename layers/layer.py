@@ -9,11 +9,12 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from distmat import MC, MR, STAR, VC, DistMatrix, Grid
+from distmat import MC, MR, STAR, VC, DistMatrix, DistTensor, Grid
 from distmat.distribution import Pair
 from dnnlib.placeholder import Array
 from layers.initializers import Initializer
 from layers.naming import RankCounter, as_list, check_name
+from layers.strategy import Blocked, strategy_mesh
 from layers.weights import Weights, WeightsProxy, WeightsShape
 from operators.arguments import Declared, unknown
 from operators.datatype import as_dtype
@@ -22,13 +23,20 @@ Dims: TypeAlias = tuple[int, ...]
 """The shape of one sample. A scalar has the dims (1,)."""
 
 Matrices: TypeAlias = Sequence[DistMatrix]
-"""Mini-batches: features × samples, with each sample flattened in C order."""
+"""Mini-batches: features × samples, with each sample flattened in C order.
+
+In a layer that splits its samples, they are DistTensors of the shape (samples, *dims).
+"""
+
+Form: TypeAlias = Pair | Blocked
+"""How a mini-batch is distributed, whatever its size."""
 
 LAYOUTS: dict[str, Pair] = {"data_parallel": (STAR, VC), "model_parallel": (MC, MR)}
 
 _OPTIONS = "parents children weights name device data_layout datatype hint_layer"
 _OPTIONS += " grid_tag parallel_strategy freeze"
 _STATE = "serial position input_dims output_dims grid dist dtype proxies step wants_gradient label"
+_STATE += " mesh feature_axes"
 _counter = RankCounter("layer")
 
 
@@ -49,6 +57,7 @@ class Layer(Declared):
     A subclass declares its arguments as annotated attributes, and overrides what it needs of
     `setup_dims`, `setup_data`, `fp_compute` and `bp_compute`. These run on a private copy, which
     has `input_dims`, `output_dims`, `grid`, `dist`, `dtype` and, within a step, `step`.
+    `feature_axes` is the `axis` that reduces each sample to a number, for matrices or tensors.
 
     The two compute methods run once, to be recorded. They call `distmat` and `dnnlib` primitives,
     and never look at values or ask which rank they are on.
@@ -59,6 +68,9 @@ class Layer(Declared):
 
     differentiable = True
     """False for a layer that passes no gradient back, and so needs no `bp_compute`."""
+
+    can_split_samples = False
+    """Whether its code takes DistTensors too. If not, it ignores its `parallel_strategy`."""
 
     keeps_averages = False
     """Whether its forward pass updates weights. Training then runs it even if nothing reads it."""
@@ -154,6 +166,14 @@ class Layer(Declared):
         """The axes of a sample that must not be split over ranks. Inputs are moved to suit."""
         return ()
 
+    def split_dims(self) -> Dims:
+        """The dims that its `parallel_strategy` is about: by default, the larger side's."""
+        return max(*self.output_dims[:1], *self.input_dims[:1], (1,), key=lambda d: (len(d), d))
+
+    def tensor_dims(self, index: int) -> Dims:
+        """The dims that an input is seen with, if the layer splits its samples."""
+        return self.input_dims[index]
+
     def setup_data(self) -> None:
         """Call `declare_weights` for each of the layer's weights, in order."""
 
@@ -242,7 +262,10 @@ class Layer(Declared):
         self.output_dtype = self.dtype
         dims: Any = self.setup_dims()
         self.output_dims = list(map(_checked_dims, dims if self.output_per_child else [dims]))
-        layout = None if self.whole_axes() else self.data_layout
+        mesh = strategy_mesh(self.parallel_strategy, grid.size, self.split_dims())
+        self.mesh = mesh if self.can_split_samples else None
+        self.feature_axes: Any = range(1, 1 + len(self.split_dims())) if self.mesh else 0
+        layout = None if self.mesh or self.whole_axes() else self.data_layout
         self.dist = LAYOUTS[layout or "data_parallel"]
         self.proxies: list[WeightsProxy] = []
         self.setup_data()
@@ -265,12 +288,23 @@ class Layer(Declared):
     def enter(self, step: StepContext, wants_gradient: Sequence[bool]) -> None:
         self.step, self.wants_gradient = step, wants_gradient
 
-    def new_outputs(self, batch_size: int) -> list[DistMatrix]:
-        shapes = [(math.prod(dims), batch_size) for dims in self.output_dims]
-        return [
-            DistMatrix(self.grid, self.dist, self.output_dtype, shape=s, align=(0, 0))
-            for s in shapes
-        ]
+    def input_form(self, index: int) -> Form | None:
+        return Blocked(self.mesh, self.tensor_dims(index)) if self.mesh else self.input_dist(index)
+
+    def output_form(self, index: int) -> Form:
+        dims = self.output_dims[index]
+        return Blocked(self.mesh, dims) if self.mesh and dims != (1,) else self.dist
+
+    def new_outputs(self, batch_size: int) -> list[Any]:
+        def new(form: Form, dims: Dims) -> DistMatrix | DistTensor:
+            if isinstance(form, Blocked):
+                return DistTensor(
+                    self.grid, (batch_size, *dims), form.layout(batch_size), self.output_dtype
+                )
+            shape = math.prod(dims), batch_size
+            return DistMatrix(self.grid, form, self.output_dtype, shape=shape, align=(0, 0))
+
+        return [new(self.output_form(k), dims) for k, dims in enumerate(self.output_dims)]
 
     @property
     def label(self) -> str:
@@ -284,8 +318,6 @@ class Layer(Declared):
             raise ValueError(f"device must be 'cpu' or 'gpu', not {self.device!r}")
         if self.grid_tag or self.parallel_strategy.get("grid_tag"):
             raise NotImplementedError("sub-grids are not supported; leave grid_tag out")
-        if any(count > 1 for count in self.parallel_strategy.values()):
-            raise ValueError("splitting a sample with parallel_strategy is not supported; omit it")
         expected, found = self.num_parents, len(self.parents)
         if found != expected and (expected is not None or not found):
             count = "at least 1" if expected is None else expected

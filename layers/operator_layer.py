@@ -15,6 +15,8 @@ class OperatorLayer(Layer):
     Neighbouring entry-wise layers fuse into one loop when the step is recorded.
     """
 
+    can_split_samples = True
+
     num_parents = None
 
     ops: tuple[Operator, ...]

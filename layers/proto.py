@@ -10,6 +10,7 @@ from typing import Any
 from google.protobuf import wrappers_pb2
 
 import layers
+from layers import strategy
 from layers.initializers import Initializer
 from layers.layer import Layer
 from layers.naming import blaming
@@ -20,10 +21,6 @@ from operators.arguments import unknown
 from operators.datatype import as_datatype
 from operators.family import Family, exported
 from operators.schema import Field, plain_message
-
-_AXES = ("sample", "depth", "height", "width", "channel", "filter")
-_STRATEGY_KEYS = [f"{axis}_{what}" for axis in _AXES for what in ("groups", "splits")]
-_STRATEGY_KEYS += ["replications", "procs_per_replica", "grid_tag"]
 
 INITIALIZERS = Family(Initializer, exported(Initializer, vars(layers)))
 
@@ -43,7 +40,7 @@ LAYERS = Family(
         Field(
             "parallel_strategy",
             12,
-            plain_message("ParallelStrategy", **dict.fromkeys(_STRATEGY_KEYS, int)),
+            plain_message("ParallelStrategy", **dict.fromkeys(strategy.KEYS, int)),
         ),
         Field("grid_tag", 13, wrappers_pb2.Int64Value),
         Field("freeze", 14, bool),
@@ -111,7 +108,7 @@ def named(what: str, names: Sequence[str], known: Mapping[str, Any]) -> list[Any
 
 
 def _unlinked(message: Any, weights: Mapping[str, Weights]) -> Layer:
-    strategy = {field.name: count for field, count in message.parallel_strategy.ListFields()}
+    groups = {field.name: count for field, count in message.parallel_strategy.ListFields()}
     layer: Layer = LAYERS.restore(
         message,
         name=message.name,
@@ -119,7 +116,7 @@ def _unlinked(message: Any, weights: Mapping[str, Weights]) -> Layer:
         device=message.device_allocation or None,
         datatype=DataType(message.datatype) or None,
         data_layout=message.data_layout or None,
-        parallel_strategy=strategy,
+        parallel_strategy=groups,
         grid_tag=message.grid_tag.value if message.HasField("grid_tag") else None,
         freeze=message.freeze,
     )

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import dnnlib
 from distmat import MC, MR, STAR, VC, Dist, DistMatrix, Grid, copy, read_proxy
 from distmat.distribution import Pair
-from distmat.maps import add_up
+from distmat.generic import add_up
 from distmat.redistribution import start_copy
 from dnnlib.expression import Function
 from dnnlib.placeholder import Array

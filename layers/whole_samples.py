@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
-
-from numpy.typing import NDArray
+from typing import ClassVar
 
 from distmat import DistMatrix
 from dnnlib.placeholder import Array
@@ -36,11 +34,6 @@ class WholeSampleLayer(Layer):
 def samples(matrix: DistMatrix, dims: Dims) -> Array:
     """A view of the local matrix, which must hold whole samples, with the samples first."""
     return matrix.local.T.reshape(matrix.local_width, *dims)
-
-
-def gathered(matrix: DistMatrix, dims: Dims) -> NDArray[Any]:
-    """The whole mini-batch as a (B, *dims) array, on every rank."""
-    return matrix.to_numpy().T.reshape(matrix.width, *dims)
 
 
 def checked_axis(name: str, axis: int, dims: Sequence[int]) -> int:

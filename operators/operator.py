@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, Self
 
-from distmat import STAR, DistMatrix, entrywise_map
+from distmat import STAR, DistMatrix, DistTensor, entrywise_map
 from distmat.redistribution import require_one_grid
 from dnnlib import region, using
 from dnnlib.expression import trace
@@ -164,9 +164,13 @@ class Operator(Declared):
         self, method: str, operands: Sequence[DistMatrix], outputs: Sequence[DistMatrix]
     ) -> None:
         matrices, count = [*operands, *outputs], len(operands)
-        require_one_grid(f"{self.label} (use *_local for arrays)", *matrices)
+        are_tensors = all(isinstance(m, DistTensor) for m in matrices)
+        if not are_tensors:
+            require_one_grid(f"{self.label} (use *_local for arrays)", *matrices)
         require_same_shapes(self.label, matrices)
-        if all(m.lies_like(outputs[0]) and m.partial is STAR and not m.locked for m in matrices):
+        if not are_tensors and all(
+            m.lies_like(outputs[0]) and m.partial is STAR and not m.locked for m in matrices
+        ):
             local = [m.local for m in matrices]
             if not any(overlap(x, y) and x is not y for x in local[:count] for y in local[count:]):
                 with using(outputs[0].backend):

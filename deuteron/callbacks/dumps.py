@@ -14,7 +14,7 @@ from deuteron.callbacks.saving import file_name, model_folder, write_binary
 from deuteron.files import write_on_root
 from distmat.comm.verdict import failing_together
 from layers import Layer
-from layers.whole_samples import gathered
+from layers.tensors import gathered
 from operators.arguments import Names
 
 if TYPE_CHECKING:

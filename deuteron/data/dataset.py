@@ -38,7 +38,10 @@ class Dataset(abc.ABC):
 
 
 class DistConvDataset(Dataset):
-    """One that can give a part of each sample. It is always asked for the whole."""
+    """One that can give slab `rank` of `num_io_partitions`, along the first spatial axis.
+
+    It is asked for that where an Input layer is split so, and else for whole samples.
+    """
 
     rank = 0
     num_io_partitions = 1

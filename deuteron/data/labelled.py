@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from deuteron.engine.feed import read_block
 
 
 class Labelled(NamedTuple):
@@ -42,7 +45,10 @@ class LabelledData:
 
 
 class Converted:
-    """An array whose rows pass through `convert` when they are read."""
+    """An array whose rows pass through `convert` when they are read.
+
+    If that keeps their size, it must work entry by entry.
+    """
 
     dtype = np.dtype(np.float64)
 
@@ -56,4 +62,11 @@ class Converted:
         return len(self._array)
 
     def __getitem__(self, rows: Any) -> NDArray[Any]:
-        return self._convert(np.asarray(self._array[rows]))
+        return self._convert(np.asarray(self._array[rows])).reshape(-1, *self.shape[1:])
+
+    def read_block(
+        self, rows: Any, dims: tuple[int, ...], block: tuple[slice, ...]
+    ) -> NDArray[Any]:
+        if math.prod(self._array.shape) == math.prod(self.shape):
+            return self._convert(read_block(self._array, rows, dims, block))
+        return self[rows].reshape(-1, *dims)[(slice(None), *block)]

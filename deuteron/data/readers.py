@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from deuteron.data.dataset import DistConvDataset
 from deuteron.data.idx import read_labelled
 from deuteron.data.labelled import Converted
 from deuteron.data.sample_by_sample import sample_by_sample
@@ -108,12 +109,17 @@ def _python_dataset(reader: Any, modules: UsersModules, seed: int) -> dict[str, 
     dims = by_field(dataset.get_sample_dims())
     if not dims:
         raise ValueError("its get_sample_dims() must return SampleDims with at least one field")
-    fields = sample_by_sample(len(dataset), dims, lambda index: by_field(dataset[index]))
+
+    def read(index: int, part: int = 0, parts: int = 1) -> dict[str, Any]:
+        if in_parts:
+            dataset.rank, dataset.num_io_partitions = part, parts
+        return by_field(dataset[index])
+
+    in_parts = isinstance(dataset, DistConvDataset)
+    fields = sample_by_sample(len(dataset), dims, read, in_parts)
     if {"samples", "labels"} <= dims.keys() and np.prod(dims["samples"]) == np.prod(dims["labels"]):
         shape = fields["samples"].shape[1:]
-        fields["label_reconstruction"] = Converted(
-            fields["labels"], lambda t: t.reshape(-1, *shape), shape
-        )
+        fields["label_reconstruction"] = Converted(fields["labels"], np.asarray, shape)
     return fields
 
 

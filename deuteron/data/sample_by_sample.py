@@ -12,25 +12,35 @@ from numpy.typing import NDArray
 from layers.naming import blaming
 from operators.arguments import Argument, checked_count
 
+_WHOLE = (0, 1)
+
 
 def sample_by_sample(
-    count: Any, dims: Mapping[str, Any], read: Callable[[int], Mapping[str, Any]]
+    count: Any,
+    dims: Mapping[str, Any],
+    read: Callable[..., Mapping[str, Any]],
+    in_parts: bool = False,
 ) -> dict[str, Any]:
-    """`read` gives all fields of a sample at once, and is called once for each in a mini-batch."""
-    samples = _Samples(checked_count("the number of samples", count, least=1), read)
+    """`read(index)` gives all fields of a sample at once, and is called once for each in a batch.
+
+    With `in_parts`, `read(index, k, n)` may give just the k-th of n slabs of the large fields.
+    """
+    samples = _Samples(checked_count("the number of samples", count, least=1), read, in_parts)
     return {name: _Field(samples, name, field_dims) for name, field_dims in dims.items()}
 
 
 class _Samples:
-    def __init__(self, count: int, read: Callable[[int], Mapping[str, Any]]) -> None:
-        self.count, self._read = count, read
-        self._held: dict[int, Mapping[str, Any]] = {}
+    def __init__(self, count: int, read: Callable[..., Mapping[str, Any]], in_parts: bool) -> None:
+        self.count, self._read, self.in_parts = count, read, in_parts
+        self.slab = _WHOLE  # the last that was asked for, which the small fields come with too
+        self._held: dict[tuple[int, ...], Mapping[str, Any]] = {}
 
-    def at(self, index: int) -> Mapping[str, Any]:
-        if index not in self._held:
+    def at(self, index: int, slab: tuple[int, int]) -> Mapping[str, Any]:
+        key = (index,) if slab == _WHOLE else (index, *slab)
+        if key not in self._held:
             # The function may fill and return the same array on every call.
-            self._held[index] = {name: _array(value) for name, value in self._read(index).items()}
-        return self._held[index]
+            self._held[key] = {name: _array(value) for name, value in self._read(*key).items()}
+        return self._held[key]
 
     def release(self) -> None:
         self._held.clear()
@@ -50,9 +60,30 @@ class _Field:
     def __getitem__(self, indices: NDArray[Any]) -> NDArray[Any]:
         return np.stack([self._one(index) for index in indices.tolist()])
 
+    def read_block(
+        self, indices: NDArray[Any], dims: tuple[int, ...], block: tuple[slice, ...]
+    ) -> NDArray[Any]:
+        shape = tuple(part.stop - part.start for part in block)
+        is_slab = len(dims) > 1 and (shape[0], *shape[2:]) == (dims[0], *dims[2:])
+        if (
+            self._samples.in_parts
+            and is_slab
+            and dims[1] % shape[1] == block[1].start % shape[1] == 0
+        ):
+            self._samples.slab = slab = block[1].start // shape[1], dims[1] // shape[1]
+            parts = [self._samples.at(index, slab).get(self._name) for index in indices.tolist()]
+            if all(part is not None and part.size == math.prod(shape) for part in parts):
+                return np.reshape(parts, (-1, *shape))  # type: ignore[arg-type]
+        return self[indices].reshape(-1, *dims)[(slice(None), *block)]
+
     def _one(self, index: int) -> NDArray[Any]:
         with blaming(f"sample {index}"):
-            values, dims = self._samples.at(index).get(self._name), self.shape[1:]
+            values, dims = (
+                self._samples.at(index, self._samples.slab).get(self._name),
+                self.shape[1:],
+            )
+            if values is not None and values.size != math.prod(dims):
+                values = self._samples.at(index, _WHOLE)[self._name]
             if values is None or values.size != math.prod(dims) or values.dtype.kind not in "biuf":
                 found = "missing" if values is None else f"{values.size} of {values.dtype}"
                 raise ValueError(

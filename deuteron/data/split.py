@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deuteron.data.shuffle import Shuffle
-from deuteron.engine.feed import Batch, by_position, field_shape
+from deuteron.engine.feed import Batch, by_position, field_shape, read_block
 from layers.naming import blaming
 from operators.arguments import unknown
 
@@ -64,14 +64,20 @@ class _Rows:
         return len(self._indices)
 
     def __getitem__(self, part: slice) -> Any:
+        return self._read(part, lambda rows: self._field[rows])
+
+    def read_block(self, part: slice, dims: tuple[int, ...], block: tuple[slice, ...]) -> Any:
+        return self._read(part, lambda rows: read_block(self._field, rows, dims, block))
+
+    def _read(self, part: slice, read: Callable[[Any], Any]) -> Any:
         if isinstance(self._field, np.ndarray):
-            return self._field[self._indices[part]]
+            return read(self._indices[part])
         # Files such as HDF5 take their indices in ascending order only.
         ascending, places = np.unique(self._indices[part], return_inverse=True)
         try:
-            return np.asarray(self._field[ascending])[places]
+            return np.asarray(read(ascending))[places]
         except (TypeError, AttributeError):  # it takes slices only
-            return np.concatenate([self._field[k : k + 1] for k in ascending.tolist()])[places]
+            return np.concatenate([read(slice(k, k + 1)) for k in ascending.tolist()])[places]
 
 
 def as_splits(data: Any) -> dict[Mode, Split]:

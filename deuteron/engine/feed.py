@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from distmat import DistMatrix
+from distmat import DistTensor
+from distmat.generic import Distributed
+from distmat.layout import as_slices
 from layers import Input
 from layers.layer import Dims
+from layers.tensors import as_tensor
 
 Batch: TypeAlias = Mapping[str, Any]
 """Maps each field to the whole (B, *dims) mini-batch, as anything with `len` and slices."""
@@ -88,17 +92,33 @@ def _fits(found: Dims, dims: Dims) -> bool:
 
 
 class Inlet:
-    """Fills one Input layer's local matrix. It reads only the samples that this rank holds."""
+    """Fills one Input layer's output. It reads only the samples or blocks of this rank."""
 
-    def __init__(self, field: str, matrix: DistMatrix) -> None:
-        self._field, self._target = field, matrix.local.T
-        rows, self._samples = matrix.indices
-        self._features = slice(rows.start, rows.stop, rows.step)
+    def __init__(self, field: str, output: Distributed) -> None:
+        tensor = as_tensor(output)
+        self._field, self._target, self._samples = field, tensor.local, tensor.owned[0]
+        self._dims, self._block = tensor.shape[1:], as_slices(tensor.owned[1:])
+        self._reads_block = isinstance(output, DistTensor)
 
     def fill(self, batch: Batch, first: int) -> None:
         """Take the mini-batch that starts at sample `first` of the batch."""
         if self._target.size:
             own = self._samples
+            rows = slice(first + own.start, first + own.stop, own.step)
             field: Any = getattr(batch[self._field], "iloc", batch[self._field])
-            part = np.asarray(field[first + own.start : first + own.stop : own.step])
-            self._target[...] = part.reshape(len(own), -1)[:, self._features]
+            if self._reads_block:
+                self._target[...] = read_block(field, rows, self._dims, self._block)
+            else:
+                self._target[...] = np.asarray(field[rows]).reshape(len(own), -1)[:, self._block[0]]
+
+
+def read_block(field: Any, rows: Any, dims: Dims, block: tuple[slice, ...]) -> Any:
+    """That block of each of these samples. The rest is not read, if the field can avoid it."""
+    if hasattr(field, "read_block"):
+        return field.read_block(rows, dims, block)
+    if isinstance(field, np.ndarray) and field.flags.c_contiguous:
+        field = field.reshape(len(field), *dims)
+    if tuple(getattr(field, "shape", ())[1:]) == dims:
+        with contextlib.suppress(TypeError, AttributeError, LookupError):  # it takes one index only
+            return np.asarray(field[(rows, *block)])
+    return np.asarray(field[rows]).reshape(-1, *dims)[(slice(None), *block)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,8 +21,9 @@ from deuteron.optimizers import NoOptimizer
 from distmat import Grid
 from layers import Input, Layer, Weights
 from layers.graph import after_dependencies, dependencies
-from layers.layer import Dims
+from layers.layer import LAYOUTS, Dims, Form
 from layers.naming import blaming
+from layers.strategy import Blocked
 from operators.arguments import unknown
 
 Named = TypeVar("Named", Layer, Weights, BaseMetric)
@@ -106,6 +107,15 @@ class Network:
             if name not in self.weights_by_name:
                 raise ValueError(unknown("weights", name, self.weights_by_name))
         return [self.weights_by_name[name] for name in dict.fromkeys(names or self.weights_by_name)]
+
+    def shuffles(self) -> Iterator[tuple[Source, Layer, Form, Form]]:
+        """Each link along which samples are split, joined or split otherwise, with both forms."""
+        for layer in self.layers:
+            for index, source in enumerate(self.sources[layer]):
+                sent = source.layer.output_form(source.output)
+                wanted = layer.input_form(index) or LAYOUTS["data_parallel"]
+                if sent != wanted and (isinstance(sent, Blocked) or isinstance(wanted, Blocked)):
+                    yield source, layer, sent, wanted
 
     def needed_for(self, targets: Iterable[Layer]) -> list[Layer]:
         needed = set(after_dependencies(targets, lambda layer: layer.parents))

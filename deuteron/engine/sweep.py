@@ -6,18 +6,18 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 import dnnlib
+from deuteron.engine.delivery import delivered, total_signal
 from deuteron.engine.network import Network, Source
-from distmat import DistMatrix, entrywise_map, read_proxy
-from distmat.distribution import Pair
-from distmat.maps import add_up
+from distmat import DistMatrix, entrywise_map
 from dnnlib.placeholder import Array
 from dnnlib.recording.tape import active_recording, labelled
 from layers import Input, Layer, Weights
-from layers.layer import StepContext
+from layers.layer import Form, StepContext
 from layers.naming import blaming
 
 
@@ -36,7 +36,7 @@ class Sweep:
         self.error_signals: dict[Layer, list[DistMatrix]] = {}
         self.gradients: dict[Weights, DistMatrix] = {}
         self._inputs: dict[Layer, list[DistMatrix]] = {}
-        self._delivered: dict[tuple[Source, Pair | None, object], DistMatrix] = {}
+        self._delivered: dict[tuple[Source, Form | None, object], Any] = {}
         self._wants_gradient: set[Layer] = set()
 
     def forward(self) -> None:
@@ -52,16 +52,11 @@ class Sweep:
                 with _writing(due, "fp_compute leaves an output unwritten"):
                     layer.fp_compute(self._inputs[layer], self.outputs[layer])
 
-    def _deliver(self, source: Source, child: Layer, index: int) -> DistMatrix:
+    def _deliver(self, source: Source, child: Layer, index: int) -> Any:
         """A parent's output as the child wants it. Children that agree share one message."""
-        dist = child.input_dist(index)
-        key = source, dist, child.dtype
+        key = source, child.input_form(index), child.dtype
         if key not in self._delivered:
-            matrix = self.outputs[source.layer][source.output]
-            matrix = read_proxy(matrix, dist or matrix.dist)
-            self._delivered[key] = (
-                matrix if matrix.dtype == child.dtype else matrix.astype(child.dtype)
-            )
+            self._delivered[key] = delivered(self.outputs[source.layer][source.output], *key[1:])
         return self._delivered[key]
 
     def totals(self) -> Array:
@@ -74,7 +69,8 @@ class Sweep:
         slots = (totals[:, k : k + 1] for k in range(totals.size))
         with labelled("objective"):
             for layer in layers:
-                dnnlib.reduce(lambda y: y, self.outputs[layer][0].local, out=next(slots))
+                values = self.outputs[layer][0].local
+                dnnlib.reduce(lambda y: y, values.reshape(1, values.size), out=next(slots))
             for weights in network.l2_scales:
                 share = 1 / weights.values.redundant_comm.size
                 dnnlib.reduce(lambda w, s: s * w * w, weights.values.local, share, out=next(slots))
@@ -130,7 +126,7 @@ class Sweep:
         if layer not in self._wants_gradient or not any(arrived):
             return
         with _running(layer):
-            output_grads = list(map(_total, arrived, outputs))
+            output_grads: list[Any] = list(map(total_signal, arrived, outputs))
             input_grads = [x.like() for x in self._inputs[layer]]
             due = self.error_signals[layer] = list(
                 itertools.compress(input_grads, layer.wants_gradient)
@@ -148,15 +144,6 @@ class Sweep:
         total = gradient.like()
         entrywise_map(lambda g, w: g + scale * w, gradient, weights.values, out=total)
         return total
-
-
-def _total(signals: Sequence[DistMatrix], output: DistMatrix) -> DistMatrix:
-    """The sum of the children's error signals, distributed as the output is."""
-    if len(signals) == 1 and signals[0].dtype == output.dtype:
-        return read_proxy(signals[0], output.dist, aligned_with=output)
-    total = output.like()
-    add_up(signals, total)
-    return total
 
 
 @contextlib.contextmanager

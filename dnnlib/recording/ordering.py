@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -41,9 +41,11 @@ def move_channels_last(calls: Sequence[Call], keep: Iterable[Placeholder]) -> li
             if (buffer := pending.pop()) in tried:
                 continue
             tried.add(buffer)
-            if all(_allows(call, buffer, sample, moved) for call in users[buffer]):
-                moved[buffer] = sample
+            moved[buffer] = sample
+            if all(_allows(call, moved) for call in users[buffer]):
                 pending += (other for call in users[buffer] for other in _in_step(call, buffer))
+            else:
+                del moved[buffer]
     return [_rewritten(call, moved) for call in calls]
 
 
@@ -69,61 +71,97 @@ def _in_step(call: Call, buffer: Buffer) -> list[Buffer]:
     return [array.buffer for array in call.arrays() if _steps(array) == own]
 
 
-def _allows(call: Call, buffer: Buffer, sample: _Sample, moved: dict[Buffer, _Sample]) -> bool:
-    """Whether the call takes any strides, and walks all moved arrays alike."""
-    if call.kernel not in (map_kernel, reduce_kernel):
+def _allows(call: Call, moved: Mapping[Buffer, _Sample]) -> bool:
+    """Whether the call takes any strides, and strides can describe its moved arrays."""
+    if call.kernel not in (map_kernel, reduce_kernel) or (splits := _splits(call, moved)) is None:
         return False
-    arrays = [a for a in call.arrays() if a.buffer is buffer or a.buffer in moved]
-    return (
-        all(a.is_whole_temporary and a.shape == _shape(call) for a in arrays)
-        and len({(_steps(a), moved.get(a.buffer, sample)) for a in arrays}) == 1
-        and all(step > 0 or n == 1 for n, step in _steps(arrays[0]))
-        and all(math.prod(_split(n, step, sample)) == n for n, step in _steps(arrays[0]))
+    arrays = [array for array in call.arrays() if array.buffer in moved]
+    return all(_stays_in_zones(_refined(array, splits), moved[array.buffer]) for array in arrays)
+
+
+def _splits(call: Call, moved: Mapping[Buffer, _Sample]) -> list[tuple[int, ...]] | None:
+    """Each of the call's axes as several, that each lie within samples, channels or positions."""
+    shape = call.arguments.get("shape") or call.written()[0].shape
+    wanted: list[set[tuple[int, ...]]] = [set() for _ in shape]
+    for array in (array for array in call.arrays() if array.buffer in moved):
+        sample = moved[array.buffer]
+        for found, (n, step) in zip(wanted[::-1], _steps(array)[::-1], strict=False):
+            cuts = [
+                cut for cut in (math.prod(sample), sample.positions) if step < cut <= (n - 1) * step
+            ]
+            pairs = list(itertools.pairwise([n * step, *cuts, step]))
+            if step < 0 or (cuts and any(high % low for high, low in pairs)):
+                return None
+            found.update([tuple(high // low for high, low in pairs)] if cuts else [])
+    if any(len(found) > 1 for found in wanted):
+        return None
+    return [
+        found.pop() if found else (n,) * (n != 1) for found, n in zip(wanted, shape, strict=True)
+    ]
+
+
+def _refined(array: Placeholder, splits: Sequence[tuple[int, ...]]) -> Placeholder:
+    axes = zip((1,) * (len(splits) - array.ndim) + array.shape, splits, strict=True)
+    return array.reshape([min(n, part) for n, split in axes for part in split] or [1])
+
+
+def _stays_in_zones(array: Placeholder, sample: _Sample) -> bool:
+    """Whether no index runs over the end of the positions, or of the channels."""
+    start, size = array.offset // array.dtype.itemsize, math.prod(sample)
+    if array.buffer.storage is not None or array.buffer.nbytes % (size * array.dtype.itemsize):
+        return False
+    return all(
+        start % zone + sum((n - 1) * step for n, step in _steps(array) if step < zone) < zone
+        and all(step % zone == 0 for _, step in _steps(array) if step >= zone)
+        for zone in (sample.positions, size)
     )
 
 
-def _shape(call: Call) -> tuple[int, ...]:
-    shape: tuple[int, ...] = call.arguments.get("shape") or call.written()[0].shape
-    return shape
-
-
-def _split(extent: int, step: int, sample: _Sample) -> list[int]:
-    """An axis as several, each within samples, channels or positions. [0] if that fails."""
-    cuts = [step, extent * step]
-    cuts[1:1] = [cut for cut in (sample.positions, math.prod(sample)) if step < cut < extent * step]
-    pairs = list(itertools.pairwise(cuts))[::-1] if extent > 1 else []
-    return [0] if any(high % low for low, high in pairs) else [high // low for low, high in pairs]
-
-
-def _rewritten(call: Call, moved: dict[Buffer, _Sample]) -> Call:
+def _rewritten(call: Call, moved: Mapping[Buffer, _Sample]) -> Call:
     """Its axes become (samples, channels, positions) in that order, so that neighbours can fuse."""
-    model = next((array for array in call.arrays() if array.buffer in moved), None)
-    if model is None:
+    arrays = [array for array in call.arrays() if array.buffer in moved]
+    if not arrays or (splits := _splits(call, moved)) is None:
         return call
-    sample = moved[model.buffer]
-    splits = [_split(n, step, sample) for n, step in _steps(model)]
-    fine = model.reshape([n for split in splits for n in split])
-    order = sorted(range(fine.ndim), key=lambda axis: -fine.strides[axis])
+    model = _refined(max(arrays, key=lambda array: array.size), splits)
+    order = sorted(range(model.ndim), key=lambda axis: -model.strides[axis])
 
     def convert(array: Placeholder) -> Placeholder:
-        if not array.ndim:
-            return array
-        axes = zip((1,) * (model.ndim - array.ndim) + array.shape, splits, strict=True)
-        array = array.reshape([min(n, part) for n, split in axes for part in split]).transpose(
-            order
-        )
+        if array.ndim:
+            array = _refined(array, splits).transpose(order)
         if array.buffer not in moved:
             return array
-        strides = (_stride(step, sample) * array.dtype.itemsize for _, step in _steps(array))
-        return replace(array, strides=tuple(strides))
+        sample, size = moved[array.buffer], array.dtype.itemsize
+        strides = tuple(_place(step, sample) * size for _, step in _steps(array))
+        return replace(array, strides=strides, offset=_place(array.offset // size, sample) * size)
 
     call = call.with_arrays(convert)
     if call.kernel is reduce_kernel:
-        call.arguments["shape"] = fine.transpose(order).shape
-    return call
+        shape = [n for split in splits for n in split] or [1]
+        call.arguments["shape"] = tuple(shape[axis] for axis in order)
+        return call
+    positions = moved[model.buffer].positions
+    return _merged(call, sum(step < positions for _, step in _steps(model)))
 
 
-def _stride(step: int, sample: _Sample) -> int:
-    if step < sample.positions:
-        return step * sample.channels
-    return step // sample.positions if step < math.prod(sample) else step
+def _merged(call: Call, count: int) -> Call:
+    """An entry-wise call with its last `count` axes as one, if all its arrays allow that."""
+
+    def merge(array: Placeholder) -> Placeholder:
+        return array.reshape(*array.shape[:-count], -1) if array.ndim else array
+
+    whole = call.written()[0].shape[-count:]
+    if count < 2 or any(
+        a.ndim and a.shape[-count:] not in (whole, (1,) * count) for a in call.arrays()
+    ):
+        return call
+    try:
+        return call.with_arrays(merge)
+    except ValueError:  # a slice of the positions
+        return call
+
+
+def _place(entry: int, sample: _Sample) -> int:
+    """Where an entry goes."""
+    within = entry % math.prod(sample)
+    channel, position = divmod(within, sample.positions)
+    return entry - within + position * sample.channels + channel

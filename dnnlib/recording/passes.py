@@ -92,7 +92,7 @@ def _with_outputs(call: Call, indices: Collection[int]) -> Call:
 def elide_copies(
     calls: Sequence[Call], keep: Iterable[Placeholder], aliases: Aliases
 ) -> list[Call]:
-    """Let the readers of a copy read its source, when neither changes while they do."""
+    """Let a copy be its source, if neither changes while in use, or the source is done with."""
     table = lifetimes(calls, map(aliases.resolve, keep))
     kept = []
     for position, call in enumerate(calls):
@@ -102,13 +102,14 @@ def elide_copies(
             life = table[target.buffer]
             if source.identity == target.identity:
                 continue
-            if (
-                target.is_whole_temporary
-                and life.first == position
-                and life.writes == [position]
-                and not any(position < w <= life.last for w in table[source.buffer].writes)
-            ):
+            origin = table[source.buffer]
+            is_unchanged = life.writes == [position] and not any(
+                position < w <= life.last for w in origin.writes
+            )
+            is_spent = origin.last == position and source.is_whole_temporary
+            if target.is_whole_temporary and life.first == position and (is_unchanged or is_spent):
                 aliases.merge(target, source, table)
+                origin.writes += life.writes[1:]
                 continue
         kept.append(call)
     return kept

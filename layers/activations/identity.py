@@ -9,6 +9,8 @@ from layers.layer import Layer, Matrices
 class Identity(Layer):
     """y = x."""
 
+    can_split_samples = True
+
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         self._pass_on(*inputs, *outputs)
 

@@ -12,6 +12,8 @@ from layers.layer import Layer, Matrices
 class Relu(Layer):
     """y = max(x, 0), with slope 0 at 0. Backprop reads y, so y may take x's memory."""
 
+    can_split_samples = True
+
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         (self.y,) = outputs
         entrywise_map(lambda x: fn.maximum(x, 0.0), *inputs, out=self.y)
@@ -24,6 +26,8 @@ class Relu(Layer):
 
 class LeakyRelu(Layer):
     """y = x where x > 0, else `negative_slope`·x."""
+
+    can_split_samples = True
 
     negative_slope: float = 0.01
 
@@ -39,6 +43,8 @@ class LeakyRelu(Layer):
 
 class Elu(Layer):
     """y = x where x > 0, else α·(eˣ − 1)."""
+
+    can_split_samples = True
 
     alpha: float = 1.0
 

@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from distmat import DistMatrix
+from distmat import DistTensor
 from dnnlib import softmax
-from dnnlib.placeholder import Array
 from layers.layer import Dims, Layer, Matrices
-from layers.whole_samples import WholeSampleLayer, checked_axis, samples
+from layers.tensors import as_tensor
+from layers.whole_samples import checked_axis
 
 
 class _SoftmaxBase(Layer):
-    """`dnnlib.softmax` has the formulas. A rank with whole samples runs them as one kernel.
+    """`dnnlib.softmax` has the formulas. A rank with whole slices runs them as one kernel.
 
-    Otherwise a sample is spread over a grid column, which takes a max and a sum forward, and one
-    sum backward.
+    Otherwise the ranks that share a slice take a max and a sum forward, and one sum backward.
     """
 
-    _algorithm: ClassVar[softmax.Algorithm]
+    can_split_samples = True
+
+    _algorithm: ClassVar[softmax.Algorithm] = "accurate"
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        (x,), (self.y,) = inputs, outputs
-        softmax.forward(
-            self._tensor(x), self._tensor(self.y), [1], self._algorithm, across=_across(x)
-        )
+        x, self.y = map(self._tensor, (*inputs, *outputs))
+        axes = self._axes(x.ndim)
+        softmax.forward(x.local, self.y.local, axes, self._algorithm, across=_across(x, axes))
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        y, dy, dx = map(self._tensor, (self.y, *output_grads, *input_grads))
-        softmax.backward(y, dy, dx, [1], self._algorithm, across=_across(self.y))
+        (dy, dx), axes = map(self._tensor, (*output_grads, *input_grads)), self._axes(self.y.ndim)
+        arrays = self.y.local, dy.local, dx.local
+        softmax.backward(*arrays, axes, self._algorithm, across=_across(dy, axes))
 
-    def _tensor(self, matrix: DistMatrix) -> Array:
-        """The local samples, with the axis of the softmax second."""
-        return matrix.local.T
+    def _axes(self, ndim: int) -> Sequence[int]:
+        """Those of the mini-batch that one softmax spans."""
+        return range(1, ndim)
+
+    def _tensor(self, x: Any) -> DistTensor:
+        return as_tensor(x, self.input_dims[0] if self.whole_axes() else None)
 
 
 class Softmax(_SoftmaxBase):
@@ -42,15 +46,13 @@ class Softmax(_SoftmaxBase):
     An entry of -inf gives exactly 0, even if all are -inf.
     """
 
-    _algorithm = "accurate"
-
     softmax_mode: Literal["instance", "channel"] = "instance"
 
     def whole_axes(self) -> Sequence[int]:
         return range(len(self.input_dims[0])) if self.softmax_mode == "channel" else ()
 
-    def _tensor(self, matrix: DistMatrix) -> Array:
-        return samples(matrix, self.input_dims[0]) if self.whole_axes() else matrix.local.T
+    def _axes(self, ndim: int) -> Sequence[int]:
+        return [1] if self.softmax_mode == "channel" else range(1, ndim)
 
 
 class LogSoftmax(_SoftmaxBase):
@@ -59,26 +61,23 @@ class LogSoftmax(_SoftmaxBase):
     _algorithm = "log"
 
 
-class ChannelwiseSoftmax(WholeSampleLayer):
+class ChannelwiseSoftmax(_SoftmaxBase):
     """A softmax for each index of `dim`, over all other dims; with `single_dim_mode`, along it."""
 
     dim: int = 0
     single_dim_mode: bool = False
 
     def setup_dims(self) -> Dims:
-        (dims,) = self.input_dims
-        chosen = checked_axis("dim", self.dim, dims)
-        self.axes = [1 + k for k in range(len(dims)) if (k == chosen) == self.single_dim_mode]
-        return dims
+        self.chosen = 1 + checked_axis("dim", self.dim, self.input_dims[0])
+        return self.input_dims[0]
 
-    def forward(self, x: Array, y: Array) -> None:
-        self.y = y
-        softmax.forward(x, y, self.axes)
+    def whole_axes(self) -> Sequence[int]:
+        return range(len(self.input_dims[0]))
 
-    def backward(self, x: Array, dy: Array, dx: Array) -> None:
-        softmax.backward(self.y, dy, dx, self.axes)
+    def _axes(self, ndim: int) -> Sequence[int]:
+        return [k for k in range(1, ndim) if (k == self.chosen) == self.single_dim_mode]
 
 
-def _across(x: DistMatrix) -> softmax.Across | None:
-    comm = x.col_comm
+def _across(x: DistTensor, axes: Sequence[int]) -> softmax.Across | None:
+    comm = x.comm_over(axes)
     return None if comm.size == 1 else lambda array, op: comm.allreduce(array, op=op)

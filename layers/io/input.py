@@ -15,6 +15,8 @@ class Input(Layer):
     Before each step the model copies this rank's part of the field into the layer's output.
     """
 
+    can_split_samples = True
+
     num_parents = 0
 
     data_field: str

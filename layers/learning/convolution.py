@@ -6,12 +6,13 @@ import enum
 import math
 
 import dnnlib
-from dnnlib import convolution
-from dnnlib.placeholder import Array
+from distmat import DistTensor
+from distmat.layout import as_slices
 from dnnlib.window import Window
 from layers.initializers import HeNormalInitializer
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer
+from layers.learning.convolver import Convolver, Source, add_bias
+from layers.tensors import TensorLayer, writing_block
 from layers.windows import per_axis, slid_over, spatial_extents
 from operators.arguments import Ints
 
@@ -24,7 +25,7 @@ class ConvTensorOpsMode(enum.IntEnum):
     USE_TENSOR_OPS = 2
 
 
-class _BaseConvolution(WholeSampleLayer):
+class _BaseConvolution(TensorLayer):
     num_dims: int | None = None
     out_channels: int
     kernel_size: Ints
@@ -60,21 +61,28 @@ class _BaseConvolution(WholeSampleLayer):
         )
         self.bias = self.declare_weights("bias", (self.out_channels,)) if self.has_bias else None
 
-    def _add_gradients(self, x: Array, y: Array, output_grad: Array) -> None:
+    def _connect(self, x: DistTensor, y: DistTensor) -> None:
+        self.convolver = Convolver(x, y, self.window, self.groups)
+
+    def _add_gradients(self, x: Source, y: DistTensor, output_grad: DistTensor) -> None:
         """`x` is on the convolution's input side, and `y` on its output side."""
         with self.kernel.gradient_term() as dw:
-            convolution.backward_filter(x, y, self.kernel.shape.tensor(dw), self.window)
+            self.convolver.backward_filter(x, y, self.kernel.shape.tensor(dw))
         if self.bias is not None:
-            with self.bias.gradient_term() as db:
-                per_channel = db.reshape(1, -1, *(1,) * len(self.window.size))
-                dnnlib.reduce(lambda dy: dy, output_grad, out=per_channel)
+            with (
+                self.bias.gradient_term() as db,
+                writing_block(db, as_slices(output_grad.owned[1:2])) as own,
+            ):
+                per_channel = own.reshape(1, own.size, *(1,) * len(self.window.size))
+                dnnlib.reduce(lambda dy: dy, output_grad.local, out=per_channel)
 
 
 class Convolution(_BaseConvolution):
     """Cross-correlation of [C, *s] with K filters, in 1 to 3 dimensions. See `dnnlib.convolution`.
 
     The output is [K, ⌊(s + 2·padding − dilation·(k − 1) − 1) / stride⌋ + 1]. The weights are the
-    kernel [K, C / groups, *k] and the bias [K], on every rank.
+    kernel [K, C / groups, *k] and the bias [K], on every rank. `Convolver` says what a
+    `parallel_strategy` sends.
     """
 
     def setup_dims(self) -> Dims:
@@ -84,13 +92,16 @@ class Convolution(_BaseConvolution):
     def setup_data(self) -> None:
         self._declare(self.out_channels, self.input_dims[0][0])
 
-    def forward(self, x: Array, y: Array) -> None:
-        convolution.forward(x, self.kernel.tensor, self.bias and self.bias.tensor, y, self.window)
+    def forward(self, x: DistTensor, y: DistTensor) -> None:
+        self._connect(x, y)
+        self.source = self.convolver.read_x(x)
+        self.convolver.forward(self.source, self.kernel.tensor, self.bias and self.bias.tensor, y)
 
-    def backward(self, x: Array, dy: Array, dx: Array) -> None:
+    def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
+        signal = self.convolver.read_y(dy)
         if self.wants_gradient[0]:
-            convolution.backward_data(dy, self.kernel.tensor, dx, self.window)
-        self._add_gradients(x, dy, dy)
+            self.convolver.backward_data(signal, self.kernel.tensor, dx)
+        self._add_gradients(self.source, signal, dy)
 
 
 class Deconvolution(_BaseConvolution):
@@ -115,13 +126,15 @@ class Deconvolution(_BaseConvolution):
     def setup_data(self) -> None:
         self._declare(self.input_dims[0][0], self.out_channels)
 
-    def forward(self, x: Array, y: Array) -> None:
-        convolution.backward_data(x, self.kernel.tensor, y, self.window)
+    def forward(self, x: DistTensor, y: DistTensor) -> None:
+        self._connect(y, x)
+        self.x = self.convolver.read_y(x)
+        self.convolver.backward_data(self.x, self.kernel.tensor, y)
         if self.bias is not None:
-            per_channel = self.bias.tensor.reshape(-1, *(1,) * len(self.window.size))
-            dnnlib.entrywise(lambda y, b: y + b, y, per_channel, out=y)
+            add_bias(self.bias.tensor, y)
 
-    def backward(self, x: Array, dy: Array, dx: Array) -> None:
+    def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
+        signal = self.convolver.read_x(dy)
         if self.wants_gradient[0]:
-            convolution.forward(dy, self.kernel.tensor, None, dx, self.window)
-        self._add_gradients(dy, x, dy)
+            self.convolver.forward(signal, self.kernel.tensor, None, dx)
+        self._add_gradients(signal, self.x, dy)

@@ -1,6 +1,8 @@
-"""Whether a prediction picks the right class."""
+"""Whether a prediction picks the right class. The lower index wins a tie."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
@@ -8,49 +10,50 @@ from distmat import DistMatrix, entrywise_map, reduce
 from dnnlib import fn
 from layers.layer import Matrices
 from layers.loss.loss import Loss
+from layers.tensors import global_indices
 
 
-class CategoricalAccuracy(Loss):
-    """1 if the highest score is at the one-hot label, else 0. The lower index wins a tie."""
-
+class _Accuracy(Loss):
     differentiable = False
+
+    def _argmax(self, x: DistMatrix, floor: float) -> DistMatrix:
+        """Each sample's first maximum. `num_entries`, if that is NaN or not above `floor`."""
+
+        def place(entry: Any, top: Any, *index: Any) -> Any:
+            return fn.where((entry == top) & (entry > floor), sum(index), self.num_entries)
+
+        top = reduce(lambda x: x, x, axis=self.feature_axes, op="max")
+        operands = top, *global_indices(x)[1:]
+        return reduce(place, x, *operands, axis=self.feature_axes, op="min", dtype=np.int64)
+
+
+class CategoricalAccuracy(_Accuracy):
+    """1 if the highest score is at the one-hot label, else 0."""
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         scores, labels = inputs
-        guess, truth = _argmax(scores, floor=-fn.inf), _argmax(labels, floor=0.0)
-        entrywise_map(lambda i, j: (i == j) & (i < scores.height), guess, truth, out=outputs)
+        guess, truth = self._argmax(scores, floor=-fn.inf), self._argmax(labels, floor=0.0)
+        entrywise_map(lambda i, j: (i == j) & (i < self.num_entries), guess, truth, out=outputs)
 
 
-class TopKCategoricalAccuracy(Loss):
-    """1 if fewer than k scores beat the one-hot label's, else 0. The lower index wins a tie."""
-
-    differentiable = False
+class TopKCategoricalAccuracy(_Accuracy):
+    """1 if fewer than k scores beat the one-hot label's, else 0."""
 
     k: int
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        def own_score(x: Any, truth: Any, *index: Any) -> Any:
+            return fn.where(sum(index) == truth, x, 0.0)
+
+        def beats(x: Any, own: Any, truth: Any, *index: Any) -> Any:
+            return ~(x <= own) | ((x == own) & (sum(index) < truth))
+
         scores, labels = inputs
-        truth, rows = _argmax(labels, floor=0.0), scores.global_rows
-        own = reduce(lambda x, i, j: fn.where(i == j, x, 0.0), scores, rows, truth, axis=0)
-        ahead = reduce(
-            lambda x, own, i, j: ~(x <= own) | ((x == own) & (i < j)),
-            *(scores, own, rows, truth),
-            axis=0,
-        )
+        truth, index = self._argmax(labels, floor=0.0), global_indices(scores)[1:]
+        own = reduce(own_score, scores, truth, *index, axis=self.feature_axes)
+        ahead = reduce(beats, scores, own, truth, *index, axis=self.feature_axes)
         entrywise_map(
-            lambda ahead, own, j: (ahead < self.k) & (j < scores.height) & ~fn.isnan(own),
+            lambda ahead, own, j: (ahead < self.k) & (j < self.num_entries) & ~fn.isnan(own),
             *(ahead, own, truth),
             out=outputs,
         )
-
-
-def _argmax(x: DistMatrix, floor: float) -> DistMatrix:
-    """The first row of each column's maximum. The height, if that is NaN or not above `floor`."""
-    top = reduce(lambda x: x, x, axis=0, op="max")
-    return reduce(
-        lambda entry, top, row: fn.where((entry == top) & (entry > floor), row, x.height),
-        *(x, top, x.global_rows),
-        axis=0,
-        op="min",
-        dtype=np.int64,
-    )

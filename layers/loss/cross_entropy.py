@@ -6,16 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-import dnnlib
-from distmat import DistMatrix, copy, entrywise_map, partial_sums
+from distmat import DistTensor, copy, entrywise_map, partial_sums
 from dnnlib import fn
-from dnnlib.placeholder import Array
 from layers.activations.softmax import LogSoftmax, Softmax
 from layers.layer import Dims, Layer, Matrices
 from layers.loss.loss import Loss
-from layers.whole_samples import require_dims, samples
+from layers.tensors import as_tensor
+from layers.whole_samples import require_dims
 
 
 class CrossEntropy(Loss):
@@ -57,25 +54,35 @@ class CrossEntropy(Loss):
     def whole_axes(self) -> Sequence[int]:
         return range(len(self.input_dims[0])) if self.use_labels else ()
 
+    def tensor_dims(self, index: int) -> Dims:
+        dims = self.input_dims[0]
+        return (1, *dims[1:]) if index and self.use_labels else dims
+
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         if self.use_labels:
-            x, t, y = map(self._by_class, (*inputs, *outputs), (self.input_dims[0][0], 1, 1))
-            dnnlib.reduce(lambda x, t, c: self._term(x, _one_hot(t, c)), x, t, _classes(x), out=y)
+            x, t = self._by_class(inputs)
+            sums = partial_sums(
+                lambda x, t, c: self._term(x, _one_hot(t, c)),
+                x,
+                t,
+                x.index(1),
+                axis=range(1, x.ndim),
+            )
+            copy(sums, *outputs)
         else:
-            copy(partial_sums(self._term, *inputs, axis=0), *outputs)
+            copy(partial_sums(self._term, *inputs, axis=self.feature_axes), *outputs)
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         if not self.use_labels:
             entrywise_map(self._gradients, *inputs, *output_grads, out=input_grads)
             return
-        count, matrices = self.input_dims[0][0], (*inputs, *output_grads, *input_grads)
-        x, t, dy, dx, dt = map(self._by_class, matrices, (count, 1, 1, count, 1))
-        dnnlib.entrywise(
+        (x, t), (dx, dt) = self._by_class(inputs), self._by_class(input_grads)
+        entrywise_map(
             lambda x, t, c, dy: self._gradients(x, _one_hot(t, c), dy)[0],
-            *(x, t, _classes(x), dy),
+            *(x, t, x.index(1), *output_grads),
             out=dx,
         )
-        dnnlib.fill(dt, 0)
+        entrywise_map(lambda: 0.0, out=dt)
 
     def _term(self, x: Any, t: Any) -> Any:
         return fn.where(t > 0, -t * self._log(x), 0.0)
@@ -84,16 +91,11 @@ class CrossEntropy(Loss):
         slope = t if self.takes_logarithms else t / x
         return fn.where(t > 0, -dy * slope, 0.0), -dy * self._log(x)
 
-    @staticmethod
-    def _by_class(matrix: DistMatrix, count: int) -> Array:
-        return samples(matrix, (count, matrix.height // count))
+    def _by_class(self, pair: Matrices) -> list[DistTensor]:
+        return [as_tensor(x, self.tensor_dims(index)) for index, x in enumerate(pair)]
 
     def _log(self, x: Any) -> Any:
         return x if self.takes_logarithms else fn.log(x)
-
-
-def _classes(x: Array) -> Array:
-    return np.arange(x.shape[1])[:, None]
 
 
 def _one_hot(label: Any, of_class: Any) -> Any:

@@ -14,7 +14,7 @@ class L1Norm(Loss):
     num_parents = 1
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        copy(partial_sums(fn.abs, *inputs, axis=0), *outputs)
+        copy(partial_sums(fn.abs, *inputs, axis=self.feature_axes), *outputs)
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         entrywise_map(lambda x, dy: dy * fn.sign(x), *inputs, *output_grads, out=input_grads)

@@ -15,7 +15,10 @@ class MeanSquaredError(Loss):
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         share = 1 / self.num_entries
-        copy(partial_sums(lambda x, t: share * (x - t) ** 2, *inputs, axis=0), *outputs)
+        copy(
+            partial_sums(lambda x, t: share * (x - t) ** 2, *inputs, axis=self.feature_axes),
+            *outputs,
+        )
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         def gradients(x: Any, t: Any, dy: Any) -> Any:
@@ -30,7 +33,10 @@ class MeanAbsoluteError(Loss):
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         share = 1 / self.num_entries
-        copy(partial_sums(lambda x, t: share * fn.abs(x - t), *inputs, axis=0), *outputs)
+        copy(
+            partial_sums(lambda x, t: share * fn.abs(x - t), *inputs, axis=self.feature_axes),
+            *outputs,
+        )
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         def gradients(x: Any, t: Any, dy: Any) -> Any:

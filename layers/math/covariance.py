@@ -15,6 +15,8 @@ class Covariance(Layer):
     The deviations add up to 0, so the gradient for a is just dy·(b − b̄) over the same divisor.
     """
 
+    can_split_samples = True
+
     num_parents = 2
 
     biased: bool = False
@@ -30,9 +32,9 @@ class Covariance(Layer):
         def term(a: Any, b: Any, mean_a: Any, mean_b: Any) -> Any:
             return self.share * (a - mean_a) * (b - mean_b)
 
-        self.means = [reduce(lambda x: x / self.count, x, axis=0) for x in inputs]
+        self.means = [reduce(lambda x: x / self.count, x, axis=self.feature_axes) for x in inputs]
         operands = inputs[0], inputs[-1], self.means[0], self.means[-1]
-        copy(partial_sums(term, *operands, axis=0), *outputs)
+        copy(partial_sums(term, *operands, axis=self.feature_axes), *outputs)
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         gain = self.share * 2 / len(inputs)  # a variance's one input is both a and b

@@ -5,15 +5,20 @@ from __future__ import annotations
 import math
 
 import dnnlib
+from distmat import DistTensor, copy
+from distmat.layout import Layout
 from dnnlib.placeholder import Array
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer
+from layers.tensors import TensorLayer
 
 
-class MatMul(WholeSampleLayer):
+class MatMul(TensorLayer):
     """Y = op(A)·op(B) for each sample, where op transposes if asked to.
 
     The inputs are matrices, or stacks of as many matrices. Nothing is broadcast.
+
+    Y stays put. A rank gathers the rows of op(A) and the columns of op(B) that its block needs, so
+    their gradients are partial, and get reduce-scattered. Splitting the stack sends nothing.
     """
 
     num_parents = 2
@@ -34,14 +39,37 @@ class MatMul(WholeSampleLayer):
             "leading dims"
         )
 
-    def forward(self, a: Array, b: Array, y: Array) -> None:
-        dnnlib.gemm(1, _stack(a, self.transpose_a), _stack(b, self.transpose_b), 0, _stack(y))
+    def split_dims(self) -> Dims:
+        return self.output_dims[0]
 
-    def backward(self, a: Array, b: Array, dy: Array, da: Array, db: Array) -> None:
-        dnnlib.gemm(1, _stack(dy), _stack(b, not self.transpose_b), 0, _stack(da, self.transpose_a))
-        dnnlib.gemm(1, _stack(a, not self.transpose_a), _stack(dy), 0, _stack(db, self.transpose_b))
+    def forward(self, a: DistTensor, b: DistTensor, y: DistTensor) -> None:
+        self.rows = a.read_proxy(_operand(y, -1, self.transpose_a))
+        self.cols = b.read_proxy(_operand(y, -2, self.transpose_b))
+        operands = _stack(self.rows, self.transpose_a), _stack(self.cols, self.transpose_b)
+        dnnlib.gemm(1, *operands, 0, _stack(y))
+
+    def backward(
+        self, a: DistTensor, b: DistTensor, dy: DistTensor, da: DistTensor, db: DistTensor
+    ) -> None:
+        flip_a, flip_b = self.transpose_a, self.transpose_b
+        if self.wants_gradient[0]:
+            term = a.like(_operand(dy, -1, flip_a, partial=True))
+            dnnlib.gemm(1, _stack(dy), _stack(self.cols, not flip_b), 0, _stack(term, flip_a))
+            copy(term, da)
+        if self.wants_gradient[1]:
+            term = b.like(_operand(dy, -2, flip_b, partial=True))
+            dnnlib.gemm(1, _stack(self.rows, not flip_a), _stack(dy), 0, _stack(term, flip_b))
+            copy(term, db)
 
 
-def _stack(tensor: Array, transposed: bool = False) -> Array:
-    stack = tensor.reshape(math.prod(tensor.shape[:-2]), *tensor.shape[-2:])
+def _operand(y: DistTensor, inner: int, transposed: bool, partial: bool = False) -> Layout:
+    """Spread like y, but whole along the axis that is summed over."""
+    layout = y.whole_along(y.ndim + inner, partial=partial)
+    swapped = {y.ndim - 2: layout.axes[-1], y.ndim - 1: layout.axes[-2]}
+    return layout.with_axes(swapped) if transposed else layout
+
+
+def _stack(tensor: DistTensor, transposed: bool = False) -> Array:
+    local = tensor.local
+    stack = local.reshape(math.prod(local.shape[:-2]), *local.shape[-2:])
     return stack.transpose(0, 2, 1) if transposed else stack

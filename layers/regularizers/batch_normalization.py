@@ -9,13 +9,15 @@ from typing import Any, Literal
 import numpy as np
 
 import dnnlib
-from distmat import Communicator, DistMatrix
+from distmat import DistMatrix, DistTensor
 from distmat.comm.launcher import ranks_per_node
+from distmat.layout import as_slices
 from dnnlib import fn
 from dnnlib.expression import Function
 from dnnlib.placeholder import Array
 from layers.initializers import ConstantInitializer
 from layers.layer import Dims, Layer, Matrices
+from layers.tensors import as_tensor, writing_block
 from layers.weights import WeightsProxy
 
 _WORTH_A_SUM = 16  # entries of one channel in one sample
@@ -50,35 +52,41 @@ class _BatchNormalization(Layer):
             self.declare_weights("running_mean", dims, trainable=False),
             self.declare_weights("running_variance", dims, initializer=ones, trainable=False),
         ]
-        self.positions = math.prod(self.input_dims[0]) // math.prod(dims)
         self.lost, self.group_size = int(bessel), group_size
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        x, y = map(self._tensor, (*inputs, *outputs))
+        tensor = self._tensor(inputs[0])
+        self.own = as_slices(tensor.owned[1:2]) if self.mesh else ()  # of the weights' channels
+        x, y = map(self._block, (*inputs, *outputs))
         if self.step.training:
-            self.group = _Group(inputs[0], self.group_size, self.positions)
+            self.group = _Group(tensor, self.group_size)
             mean, variance = self._statistics(x)
+            if self.step.updates and self.group.any_has_variance:
+                self._track(tensor, mean, variance)
         else:
-            mean, variance = (_per_channel(weights) for weights in self.running)
+            mean, variance = map(self._per_channel, self.running)
         self.mean, self.t, self.a = (dnnlib.empty(mean.shape, self.dtype) for _ in range(3))
 
         def coefficients(mean: Any, variance: Any, scale: Any) -> Any:
             t = 1 / fn.sqrt(variance + self.epsilon)
             return mean, t, scale * t
 
-        scale, bias = _per_channel(self.scale, absent=1.0), _per_channel(self.bias, absent=0.0)
+        scale, bias = (
+            self._per_channel(self.scale, absent=1.0),
+            self._per_channel(self.bias, absent=0.0),
+        )
         dnnlib.entrywise(coefficients, mean, variance, scale, out=(self.mean, self.t, self.a))
         dnnlib.entrywise(lambda x, mu, a, b: a * (x - mu) + b, x, self.mean, self.a, bias, out=y)
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        x, dy, dx = map(self._tensor, (*inputs, *output_grads, *input_grads))
+        x, dy, dx = map(self._block, (*inputs, *output_grads, *input_grads))
         sums = dnnlib.empty((2, *self.mean.shape), np.float64, "C")
         _sum(lambda dy: dy, dy, out=sums[0])
         _sum(lambda dy, x, mu: dy * (x - mu), dy, x, self.mean, out=sums[1])
         if self.scale is not None and self.bias is not None:
-            with self.scale.gradient_term() as dscale, self.bias.gradient_term() as dbias:
-                terms = dbias[None], dscale[None]
-                dnnlib.entrywise(lambda s, c, t: (s, c * t), sums[0], sums[1], self.t, out=terms)
+            for weights, total, factor in ((self.bias, sums[0], 1), (self.scale, sums[1], self.t)):
+                with weights.gradient_term() as term, writing_block(term, self.own) as own:
+                    dnnlib.entrywise(np.multiply, total, factor, out=own[None])
         if not self.step.training:
             dnnlib.entrywise(lambda a, dy: a * dy, self.a, dy, out=dx)
         elif self.wants_gradient[0]:
@@ -105,18 +113,27 @@ class _BatchNormalization(Layer):
         group.comm.allreduce(squares)
         m = group.count - self.lost
         dnnlib.entrywise(lambda s: s / m if group.count > 1 else 1.0, squares, out=variance)
-        if self.step.updates and group.any_has_variance:
-            for weights, new in zip(self.running, (mean, variance), strict=True):
-                weights.update(
-                    lambda old, new: self.decay * old + (1 - self.decay) * new,
-                    group.averaged(new[0]),
-                )
         return mean, variance
 
-    def _tensor(self, matrix: DistMatrix) -> Array:
+    def _track(self, x: DistTensor, *statistics: Array) -> None:
+        for weights, statistic in zip(self.running, statistics, strict=True):
+            new = dnnlib.empty(weights.values.local_shape, self.dtype)
+            with writing_block(new, self.own) as own:
+                dnnlib.copy(self.group.averaged(statistic[0]), own)
+            if self.mesh:  # every rank has the weights of all channels
+                x.comm_over([1]).allreduce(new)
+            weights.update(lambda old, new: self.decay * old + (1 - self.decay) * new, new)
+
+    def _per_channel(self, weights: WeightsProxy | None, absent: float | None = None) -> Any:
+        return absent if weights is None else weights.values.local[self.own][None]
+
+    def _tensor(self, x: DistMatrix) -> DistTensor:
+        return as_tensor(x, self.input_dims[0] if self.whole_axes() else None)
+
+    def _block(self, x: DistMatrix) -> Array:
         """(samples, channels, positions)."""
-        channels = matrix.local_height // self.positions
-        return matrix.local.T.reshape(matrix.local_width, channels, self.positions)
+        local = self._tensor(x).local
+        return local.reshape(*local.shape[:2], math.prod(local.shape[2:]))
 
 
 class BatchNormalization(_BatchNormalization):
@@ -129,6 +146,8 @@ class BatchNormalization(_BatchNormalization):
     time, and so makes results depend on the rank count. `scale_init` and `bias_init` are ignored,
     as in LBANN.
     """
+
+    can_split_samples = True
 
     statistics_group_size: int = 0
     no_bessel_correction: bool = False
@@ -156,17 +175,21 @@ class EntrywiseBatchNormalization(_BatchNormalization):
 
 
 class _Group:
-    """The ranks that pool their samples with this one, which together have `count` values."""
+    """The ranks that pool their values of a channel with this one's, `count` of them in all."""
 
-    def __init__(self, x: DistMatrix, size: int, positions: int) -> None:
-        self._everyone: Communicator = x.row_comm
-        total, own = self._everyone.size, self._everyone.rank
-        size = min(size, total) if size > 0 else total
-        groups = [range(first, min(first + size, total)) for first in range(0, total, size)]
-        counts = [positions * sum(len(range(r, x.width, total)) for r in group) for group in groups]
-        self.comm = self._everyone if size == total else self._everyone.subset(groups[own // size])
-        self.count, self._counted = counts[own // size], sum(n for n in counts if n > 1)
-        self.any_has_variance = self._counted > 0
+    def __init__(self, x: DistTensor, size: int) -> None:
+        pooled = [0, *range(2, x.ndim)]
+        self.comm = self._everyone = x.comm_over(pooled)
+        self.count = self._counted = math.prod(x.shape[axis] for axis in pooled)
+        if 0 < size < self.comm.size:
+            ranks = x.layout.mesh.group(x.grid.rank, x.dims_over(pooled))
+            boxes = [x.layout.owned(x.shape, rank) for rank in ranks]
+            held = [math.prod(len(box[axis]) for axis in pooled) for box in boxes]
+            counts = [sum(held[first : first + size]) for first in range(0, len(ranks), size)]
+            own = self.comm.rank // size
+            self.comm = self.comm.subset(range(len(ranks))[own * size : (own + 1) * size])
+            self.count, self._counted = counts[own], sum(n for n in counts if n > 1)
+        self.any_has_variance = self._counted > 1
 
     def averaged(self, statistic: Array) -> Array:
         """Over all groups, so that the running averages are the same on every rank."""
@@ -187,7 +210,3 @@ def _sum(function: Function, x: Array, *others: Array, out: Array) -> None:
         dnnlib.reduce(lambda term: term, by_sample, out=out)
     else:
         dnnlib.reduce(function, x, *others, out=out)
-
-
-def _per_channel(weights: WeightsProxy | None, absent: float | None = None) -> Any:
-    return absent if weights is None else weights.values.local[None]

@@ -7,6 +7,7 @@ from typing import Any
 from distmat import DistMatrix, copy, entrywise_map
 from dnnlib import fn
 from layers.layer import Dims, Layer, Matrices
+from layers.tensors import counters, global_indices
 
 _SELU_LIMIT = -1.0507009873554805 * 1.6732632423543772
 
@@ -18,6 +19,8 @@ class Dropout(Layer):
     So every grid drops the same entries, and backprop draws the mask again instead of storing it.
     A negative `keep_prob` switches the layer off, as in LBANN.
     """
+
+    can_split_samples = True
 
     keep_prob: float = 0.5
 
@@ -43,12 +46,11 @@ class Dropout(Layer):
             copy(source, target)
             return
 
-        def masked(x: Any, *counters: Any) -> Any:
+        def masked(x: Any, *operands: Any) -> Any:
             kept = gain * x + shift if shift else gain * x
-            return fn.where(fn.uniform(*counters) < self.keep_prob, kept, dropped)
+            return fn.where(fn.uniform(*counters(*operands)) < self.keep_prob, kept, dropped)
 
-        counters = *self.random_key, source.global_cols, source.global_rows
-        entrywise_map(masked, source, *counters, out=target)
+        entrywise_map(masked, source, *self.random_key, *global_indices(source), out=target)
 
 
 class SeluDropout(Dropout):

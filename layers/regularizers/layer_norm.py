@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-import numpy as np
-
-from distmat import STAR, DistMatrix
+from distmat import DistMatrix, DistTensor
+from distmat.layout import as_slices
+from dnnlib.placeholder import Array
 from layers.initializers import ConstantInitializer
 from layers.layer import Dims, Layer, Matrices
 from layers.regularizers.layer_normalization import LayerNormalization
+from layers.tensors import as_tensor, block_of, writing_block
 from layers.weights import WeightsProxy
 from layers.whole_samples import checked_axis
 
@@ -18,12 +21,14 @@ from layers.whole_samples import checked_axis
 class _Normalization(Layer):
     """Normalizes each of a sample's `num_groups` runs of entries by itself."""
 
+    can_split_samples = True
+
     epsilon: float = 1e-5
 
     def _setup_groups(self, start_dim: int) -> Dims:
         (dims,) = self.input_dims
         self.norm = LayerNormalization(epsilon=self.epsilon)
-        self.num_groups = math.prod(dims[:start_dim])
+        self.first_axis, self.num_groups = start_dim, math.prod(dims[:start_dim])
         self.affine: list[WeightsProxy | None] = [None, None]
         return dims
 
@@ -31,18 +36,45 @@ class _Normalization(Layer):
         return range(len(self.input_dims[0])) if self.num_groups > 1 else ()
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        (x,), (y,) = inputs, outputs
-        self.statistics = x.like((STAR, self.dist[1]), (2 * self.num_groups, x.width), np.float64)
-        self.norm.forward(x, self.statistics, y, *map(_values, self.affine))
+        x, y = map(self._tensor, (*inputs, *outputs))
+        self.statistics = self.norm.new_statistics(x, self.first_axis if self._is_shaped() else 0)
+        self.norm.forward(x, self.statistics, y, *(self._values(w, x) for w in self.affine))
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        (x,), (dy,), (dx,) = inputs, output_grads, input_grads
-        terms = [w.values.like() if w and w.wants_gradient else None for w in self.affine]
-        self.norm.backward(x, dy, self.statistics, dx, _values(self.affine[0]), *terms)
-        for weights, term in zip(self.affine, terms, strict=True):
-            if weights is not None and term is not None:
-                term.partial = self.dist[1]
-                weights.add_gradient(term)
+        x, dy, dx = map(self._tensor, (*inputs, *output_grads, *input_grads))
+        with contextlib.ExitStack() as stack:
+            terms = [
+                stack.enter_context(self._term(w, x)) if w and w.wants_gradient else None
+                for w in self.affine
+            ]
+            self.norm.backward(x, dy, self.statistics, dx, self._values(self.affine[0], x), *terms)
+
+    def _is_shaped(self) -> bool:
+        return bool(self.mesh or self.whole_axes())
+
+    def _tensor(self, x: DistMatrix) -> DistTensor:
+        return as_tensor(x, self.input_dims[0] if self._is_shaped() else None)
+
+    def _values(self, weights: WeightsProxy | None, x: DistTensor) -> DistTensor | None:
+        if weights is None:
+            return None
+        return self._per_entry(block_of(*self._placed(weights.values.local, x)), x)
+
+    @contextlib.contextmanager
+    def _term(self, weights: WeightsProxy, x: DistTensor) -> Iterator[DistTensor]:
+        with weights.gradient_term() as term, writing_block(*self._placed(term, x)) as block:
+            yield self._per_entry(block, x)
+
+    def _placed(self, column: Array, x: DistTensor) -> tuple[Array, tuple[slice, ...]]:
+        """The local weights in a group's shape, and where x's block lies in them."""
+        if not self._is_shaped():
+            return column[:, 0], ()
+        first = 1 + self.first_axis
+        return column.reshape(x.shape[first:]), as_slices(x.owned[first:])
+
+    def _per_entry(self, block: Array, x: DistTensor) -> DistTensor:
+        layout = replace(x.layout, axes=x.layout.axes[-block.ndim :])
+        return x.with_local(block, layout, x.shape[-block.ndim :])
 
 
 class LayerNorm(_Normalization):
@@ -72,7 +104,3 @@ class InstanceNorm(_Normalization):
 
     def setup_dims(self) -> Dims:
         return self._setup_groups(1)
-
-
-def _values(weights: WeightsProxy | None) -> DistMatrix | None:
-    return None if weights is None else weights.values

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 import dnnlib
-from distmat import DistMatrix
+from distmat import DistMatrix, DistTensor
+from distmat.generic import Distributed
 from dnnlib import Backend, fn, shortcut
 from dnnlib.backend import current_backend
 from dnnlib.layer_norm import layer_norm_backward_kernel, layer_norm_forward_kernel
 from dnnlib.memory import overlap
 from dnnlib.placeholder import Array
 from dnnlib.primitive import Kernel
-from layers.regularizers.norm_shards import Shards
+from layers.regularizers.norm_shards import Shards, tensor_statistics
 
 
 class LayerNormalization:
@@ -36,6 +37,9 @@ class LayerNormalization:
     normalize G groups in each sample, which must then be whole. In float64 it keeps a large mean
     of float32 data exact. `scale` and `bias` are N×1, with their rows spread like the input's.
 
+    For a DistTensor, `new_statistics` makes them. `scale` and `bias` then have a group's shape, and
+    are split as those axes of the input are.
+
     `forward` and `backward` run both phases, as one kernel if the rank holds whole samples.
     """
 
@@ -44,15 +48,20 @@ class LayerNormalization:
             raise ValueError(f"epsilon must be finite and at least 0, not {epsilon}")
         self.backend, self.epsilon = current_backend(backend), float(epsilon)
 
-    def calculate_forward_stats(self, input: DistMatrix, statistics: DistMatrix) -> None:
+    @staticmethod
+    def new_statistics(input: DistTensor, start_dim: int = 0) -> DistTensor:
+        """For a tensor, whose groups are the indices of the dims before `start_dim`."""
+        return tensor_statistics(input, start_dim)
+
+    def calculate_forward_stats(self, input: Distributed, statistics: Distributed) -> None:
         """Gathers each rank's count n, mean m and M₂ = Σ(x − m)², and merges them in rank order:
 
             μ = Σ n·m / N,   N·σ² = Σ (M₂ + n·(m − μ)²)
 
         LBANN's Σx²/N − μ² would cancel when the mean is large.
         """
-        shards = Shards(input, statistics, resize=True)
-        x, comm, size = shards.x, input.col_comm, shards.size
+        shards = Shards.of(input, statistics, resize=True)
+        x, comm, size = shards.x, shards.comm, shards.size
         own = dnnlib.empty((3, *shards.mean.shape), np.float64, "C")
         everyones = dnnlib.empty((comm.size, *own.shape), np.float64, "C")
         mean = dnnlib.empty((1, *shards.mean.shape), np.float64, "C")
@@ -77,13 +86,13 @@ class LayerNormalization:
 
     def apply_normalization(
         self,
-        input: DistMatrix,
-        statistics: DistMatrix,
-        output: DistMatrix,
-        scale: DistMatrix | None = None,
-        bias: DistMatrix | None = None,
+        input: Distributed,
+        statistics: Distributed,
+        output: Distributed,
+        scale: Distributed | None = None,
+        bias: Distributed | None = None,
     ) -> None:
-        shards = Shards(input, statistics)
+        shards = Shards.of(input, statistics)
         affine = shards.per_entry(scale, absent=1), shards.per_entry(bias, absent=0)
         with dnnlib.using(self.backend):
             dnnlib.entrywise(
@@ -94,14 +103,14 @@ class LayerNormalization:
 
     def calculate_backward_stats(
         self,
-        input: DistMatrix,
-        output_grad: DistMatrix,
-        statistics: DistMatrix,
-        statistics_grad: DistMatrix,
-        scale: DistMatrix | None = None,
+        input: Distributed,
+        output_grad: Distributed,
+        statistics: Distributed,
+        statistics_grad: Distributed,
+        scale: Distributed | None = None,
     ) -> None:
         """One all-reduce, over the redundant communicator of `statistics_grad`."""
-        shards = Shards(input, statistics)
+        shards = Shards.of(input, statistics)
         dy, weight = shards.like_input(output_grad), shards.per_entry(scale, absent=1)
         dmean, dvariance = shards.halves(statistics_grad, resize=True)
         sums = dnnlib.empty((2, *dmean.shape), input.dtype, "C")
@@ -114,18 +123,18 @@ class LayerNormalization:
                 *(shards.variance, sums[0], sums[1]),
                 out=(dmean, dvariance),
             )
-            statistics_grad.allreduce(input.col_comm)
+            shards.add_up(statistics_grad)
 
     def apply_grad(
         self,
-        input: DistMatrix,
-        output_grad: DistMatrix,
-        statistics: DistMatrix,
-        statistics_grad: DistMatrix,
-        input_grad: DistMatrix,
-        scale: DistMatrix | None = None,
+        input: Distributed,
+        output_grad: Distributed,
+        statistics: Distributed,
+        statistics_grad: Distributed,
+        input_grad: Distributed,
+        scale: Distributed | None = None,
     ) -> None:
-        shards = Shards(input, statistics)
+        shards = Shards.of(input, statistics)
         dy, dx, size = shards.like_input(output_grad), shards.like_input(input_grad), shards.size
         weight, (dmean, dvariance) = (
             shards.per_entry(scale, absent=1),
@@ -148,14 +157,14 @@ class LayerNormalization:
 
     def forward(
         self,
-        input: DistMatrix,
-        statistics: DistMatrix,
-        output: DistMatrix,
-        scale: DistMatrix | None = None,
-        bias: DistMatrix | None = None,
+        input: Distributed,
+        statistics: Distributed,
+        output: Distributed,
+        scale: Distributed | None = None,
+        bias: Distributed | None = None,
     ) -> None:
-        shards = Shards(input, statistics, resize=True)
-        output.require_writable("write to")
+        shards = Shards.of(input, statistics, resize=True)
+        _require_writable(output)
         y, affine = shards.like_input(output), (shards.per_entry(scale), shards.per_entry(bias))
         if shards.can_fuse(y, *affine):
             arrays = shards.x, *affine, y, shards.mean, shards.variance
@@ -166,20 +175,18 @@ class LayerNormalization:
 
     def backward(
         self,
-        input: DistMatrix,
-        output_grad: DistMatrix,
-        statistics: DistMatrix,
-        input_grad: DistMatrix,
-        scale: DistMatrix | None = None,
-        scale_grad: DistMatrix | None = None,
-        bias_grad: DistMatrix | None = None,
+        input: Distributed,
+        output_grad: Distributed,
+        statistics: Distributed,
+        input_grad: Distributed,
+        scale: Distributed | None = None,
+        scale_grad: Distributed | None = None,
+        bias_grad: Distributed | None = None,
     ) -> None:
         """The last two get this rank's own terms of Σ dy·x̂ and Σ dy, over its samples."""
-        shards = Shards(input, statistics)
+        shards = Shards.of(input, statistics)
         dy, dx = shards.like_input(output_grad), shards.like_input(input_grad)
-        for gradient in (input_grad, scale_grad, bias_grad):
-            if gradient is not None:
-                gradient.require_writable("write to")
+        _require_writable(input_grad, scale_grad, bias_grad)
         weight, dscale, dbias = map(shards.per_entry, (scale, scale_grad, bias_grad))
         if (
             dscale is not None
@@ -219,6 +226,12 @@ class LayerNormalization:
             out=(t, low),
         )
         return [shards.x, high, t, low]
+
+
+def _require_writable(*outputs: Distributed | None) -> None:
+    for output in outputs:
+        if isinstance(output, DistMatrix):
+            output.require_writable("write to")
 
 
 def _normalized(x: Any, high: Any, t: Any, low: Any) -> Any:

@@ -4,48 +4,53 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import dnnlib
-from distmat import DistMatrix, copy
-from dnnlib.placeholder import Array
+from distmat import DistMatrix, DistTensor, copy
 from layers.layer import Dims, Layer, Matrices
-from layers.whole_samples import checked_axis, samples
+from layers.tensors import as_tensor
+from layers.whole_samples import checked_axis
 from operators.arguments import Ints
 
 
 class _Pieces(Layer):
-    """Along the first axis that is longer than 1, a piece is a range of the matrix's rows.
+    """A piece is a view of the whole, and copying it moves what lies on other ranks.
 
-    That works in either layout, at the cost of a realignment. Other axes need whole samples.
+    Along the first axis that is longer than 1, that is a range of the flattened features, which
+    works in either layout. Other axes need whole samples, or a `parallel_strategy`.
     """
+
+    can_split_samples = True
 
     axis: int = 0
 
     def _setup_pieces(self, whole: Dims, points: Sequence[int]) -> None:
-        axis = checked_axis("axis", self.axis, whole)
-        self.outer, inner = math.prod(whole[:axis]), math.prod(whole[axis + 1 :])
-        self.spans = [slice(a * inner, b * inner) for a, b in itertools.pairwise(points)]
+        self.whole, self.points = whole, points
+        self.cut_axis = checked_axis("axis", self.axis, whole)
 
     def whole_axes(self) -> Sequence[int]:
-        return range(len(self.input_dims[0])) if self.outer > 1 else ()
+        return range(len(self.whole)) if math.prod(self.whole[: self.cut_axis]) > 1 else ()
 
     def _cut(self, whole: DistMatrix, pieces: Matrices) -> None:
-        for span, piece in zip(self.spans, pieces, strict=True):
-            if self.outer > 1:
-                dnnlib.copy(self._rows(whole)[..., span], self._rows(piece))
-            else:
-                copy(whole.locked_view(span), piece)
+        for view, piece in self._pairs(whole, pieces):
+            copy(view, piece)
 
     def _join(self, pieces: Matrices, whole: DistMatrix) -> None:
-        for span, piece in zip(self.spans, pieces, strict=True):
-            if self.outer > 1:
-                dnnlib.copy(self._rows(piece), self._rows(whole)[..., span])
-            else:
-                copy(piece, whole.view(span))
+        for view, piece in self._pairs(whole, pieces):
+            copy(piece, view)
 
-    def _rows(self, matrix: DistMatrix) -> Array:
-        return samples(matrix, (self.outer, matrix.height // self.outer))
+    def _pairs(
+        self, whole: DistMatrix, pieces: Matrices
+    ) -> Iterator[tuple[DistTensor, DistTensor]]:
+        is_flat = not (self.mesh or self.whole_axes())
+        axis, step = (
+            (1, math.prod(self.whole[self.cut_axis + 1 :])) if is_flat else (1 + self.cut_axis, 1)
+        )
+        tensor = as_tensor(whole, None if is_flat else self.whole)
+        for (start, stop), piece in zip(itertools.pairwise(self.points), pieces, strict=True):
+            view = tensor.view(axis, start * step, stop * step)
+            yield view, as_tensor(piece, view.shape[1:])
 
 
 class Slice(_Pieces):

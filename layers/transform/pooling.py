@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Literal
 
 import dnnlib
+from distmat import DistTensor, copy
+from distmat.layout import Blocks, Layout
+from distmat.stencil import Stencil
 from dnnlib import pooling
 from dnnlib.placeholder import Array
 from dnnlib.window import Window
 from layers.layer import Dims, Layer
+from layers.tensors import TensorLayer
 from layers.whole_samples import WholeSampleLayer, require_dims
 from layers.windows import per_axis, slid_over, spatial_extents
 from operators.arguments import Ints
 
 
-class _Resampling(WholeSampleLayer):
+class _Resampling(TensorLayer):
     num_dims: int | None = None
     has_vectors: bool = False
 
@@ -49,11 +54,23 @@ class Pooling(_Resampling):
         self.window = Window(size, stride, (1,) * len(size), pads, pads)
         return (self.input_dims[0][0], *slid_over(self.window, extents))
 
-    def forward(self, x: Array, y: Array) -> None:
-        self.chosen = pooling.forward(x, y, self.window, self.pool_mode)
+    def forward(self, x: DistTensor, y: DistTensor) -> None:
+        self.stencil = Stencil(x, y, self.window, is_linear=False)
+        self.chosen = self.stencil.forward(
+            lambda x, y, tile: pooling.forward(x, y, tile.window, self.pool_mode),
+            x,
+            self.stencil.fetch(x),
+            y,
+        )
 
-    def backward(self, x: Array, dy: Array, dx: Array) -> None:
-        pooling.backward(dy, self.chosen, dx, self.window, self.pool_mode)
+    def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
+        self.stencil.backward(
+            lambda dy, dx, tile: pooling.backward(
+                dy, self.chosen[tile.number], dx, tile.window, self.pool_mode
+            ),
+            dy,
+            dx,
+        )
 
 
 class Unpooling(WholeSampleLayer):
@@ -99,12 +116,25 @@ class Upsample(_Resampling):
         self.factors = self._per_axis("scale_factors")
         return (self.input_dims[0][0], *map(int.__mul__, extents, self.factors))
 
-    def forward(self, x: Array, y: Array) -> None:
-        dnnlib.copy(*self._repeats(x, y))
+    def forward(self, x: DistTensor, y: DistTensor) -> None:
+        enlarged = y.like(self._enlarged(x.layout))
+        dnnlib.copy(*self._repeats(x.local, enlarged.local))
+        copy(enlarged, y)
 
-    def backward(self, x: Array, dy: Array, dx: Array) -> None:
-        total, repeats = self._repeats(dx, dy)
+    def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
+        total, repeats = self._repeats(dx.local, dy.read_proxy(self._enlarged(x.layout)).local)
         dnnlib.reduce(lambda dy: dy, repeats, out=total)
+
+    def _enlarged(self, layout: Layout) -> Layout:
+        """Each rank keeps the repeats of its own entries, which need not make even blocks."""
+        splits = {
+            axis: replace(split, bounds=tuple(factor * bound for bound in split.bounds))
+            for axis, (split, factor) in enumerate(
+                zip(layout.axes[2:], self.factors, strict=True), 2
+            )
+            if isinstance(split, Blocks)
+        }
+        return layout.with_axes(splits)
 
     def _repeats(self, x: Array, y: Array) -> tuple[Array, Array]:
         """Each spatial axis as two: which entry, and which repeat of it."""

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 import dnnlib
-from distmat import copy, entrywise_map, partial_sums, reduce
+from distmat import DistTensor, copy, entrywise_map, partial_sums, reduce
+from distmat.layout import WHOLE
 from dnnlib import fn
 from dnnlib.placeholder import Array
 from layers.layer import Dims, Layer, Matrices
+from layers.tensors import TensorLayer
 from layers.whole_samples import WholeSampleLayer, checked_axis
 from operators.arguments import Ints
 
@@ -21,6 +24,8 @@ _SYNONYMS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}
 class Reduction(Layer):
     """The sum or the mean of a sample's entries."""
 
+    can_split_samples = True
+
     mode: Literal["sum", "mean", "average"] = "sum"
 
     def setup_dims(self) -> Dims:
@@ -28,7 +33,7 @@ class Reduction(Layer):
         return (1,)
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        copy(partial_sums(lambda x: self.share * x, *inputs, axis=0), *outputs)
+        copy(partial_sums(lambda x: self.share * x, *inputs, axis=self.feature_axes), *outputs)
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         entrywise_map(lambda dy: self.share * dy, *output_grads, out=input_grads)
@@ -44,19 +49,18 @@ class BatchwiseReduceSum(Layer):
         self.fp_compute(output_grads, input_grads)
 
 
-class ChannelwiseMean(WholeSampleLayer):
+class ChannelwiseMean(TensorLayer):
     """y[c] = the mean of x[c, …]: global average pooling."""
 
     def setup_dims(self) -> Dims:
         self.count = math.prod(self.input_dims[0][1:])
         return self.input_dims[0][:1]
 
-    def forward(self, x: Array, y: Array) -> None:
-        dnnlib.reduce(lambda x: x / self.count, x.reshape(*y.shape, self.count), out=y[..., None])
+    def forward(self, x: DistTensor, y: DistTensor) -> None:
+        copy(partial_sums(lambda x: x / self.count, x, axis=range(2, x.ndim)), _broadcasting(y, x))
 
-    def backward(self, x: Array, dy: Array, dx: Array) -> None:
-        spread = dx.reshape(*dy.shape, self.count)
-        dnnlib.entrywise(lambda dy: dy / self.count, dy[..., None], out=spread)
+    def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
+        entrywise_map(lambda dy: dy / self.count, _broadcasting(dy, x), out=dx)
 
 
 class MultiDimReduction(WholeSampleLayer):
@@ -91,6 +95,13 @@ class MultiDimReduction(WholeSampleLayer):
             dnnlib.entrywise(
                 lambda x, y, dy, ties: fn.where(x == y, dy / ties, 0.0), x, self.y, dy, ties, out=dx
             )
+
+
+def _broadcasting(y: DistTensor, x: DistTensor) -> DistTensor:
+    """y with as many further axes of extent 1 as give it x's number."""
+    more = x.ndim - y.ndim
+    layout = replace(y.layout, axes=y.layout.axes + (WHOLE,) * more)
+    return y.with_local(y.local[(..., *(None,) * more)], layout, y.shape + (1,) * more)
 
 
 def _reduced_axes(y: Array) -> tuple[int, ...]:

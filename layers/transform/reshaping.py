@@ -21,6 +21,8 @@ from operators.arguments import Ints
 class Reshape(Identity):
     """The same entries with other `dims`. The first that is 0 or negative is inferred."""
 
+    can_split_samples = False
+
     dims: Ints = ()
 
     def setup_dims(self) -> Dims:

@@ -8,11 +8,14 @@ from typing import Any
 from distmat import DistMatrix, entrywise_map
 from dnnlib import fn
 from layers.layer import Dims, Layer, Matrices
+from layers.tensors import counters, global_indices
 from operators.arguments import Ints
 
 
 class Constant(Layer):
     """Every entry is `value`."""
+
+    can_split_samples = True
 
     num_parents = 0
 
@@ -46,6 +49,8 @@ class MiniBatchSize(MiniBatchIndex):
 
 
 class _Random(Layer):
+    can_split_samples = True
+
     num_parents = 0
 
     neuron_dims: Ints = ()
@@ -54,8 +59,8 @@ class _Random(Layer):
         return self.hinted("neuron_dims")
 
     def _draw(self, y: DistMatrix, entry: Callable[..., Any], is_on: bool, resting: float) -> None:
-        counters = *self.random_key, y.global_cols, y.global_rows
-        entrywise_map(lambda *key: entry(*key) if is_on else resting, *counters, out=y)
+        operands = *self.random_key, *global_indices(y)
+        entrywise_map(lambda *key: entry(*counters(*key)) if is_on else resting, *operands, out=y)
 
 
 class Gaussian(_Random):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import operator
 
 from distmat import copy, entrywise_map
-from distmat.maps import add_up, combine
+from distmat.generic import add_up, combine
 from layers.layer import Dims, Layer, Matrices
 from operators.arguments import Floats
 
 
 class Sum(Layer):
     """y = x₁ + x₂ + …, and every input's gradient is dy."""
+
+    can_split_samples = True
 
     num_parents = None
 
@@ -25,6 +27,8 @@ class Sum(Layer):
 
 class WeightedSum(Layer):
     """y = c₁·x₁ + c₂·x₂ + …, with one of the `scaling_factors` for each parent."""
+
+    can_split_samples = True
 
     num_parents = None
 
@@ -51,6 +55,8 @@ class WeightedSum(Layer):
 
 class Hadamard(Layer):
     """y = x₁·x₂·…, entry by entry. An input's gradient is dy times all the others."""
+
+    can_split_samples = True
 
     num_parents = None
 

@@ -34,15 +34,12 @@ class Problem(NamedTuple):
 
 
 def build(case, layout, through_prototext=False):
-    """The layer, with weights in front of each input."""
+    """The layer, with weights in front of each input. `layout` may be a parallel strategy."""
+    options = {"parallel_strategy" if isinstance(layout, dict) else "data_layout": layout}
     dims = [np.shape(x)[1:] if isinstance(x, np.ndarray) else x for x in case.inputs]
-    inputs = [
-        lbann.Input(data_field=f"x{k}", dims=d, data_layout=layout) for k, d in enumerate(dims)
-    ]
+    inputs = [lbann.Input(data_field=f"x{k}", dims=d, **options) for k, d in enumerate(dims)]
     make = case.build or (lambda kind, parents, **arguments: kind(parents, **arguments))
-    y = lbann.Identity(
-        make(case.kind, [*map(Offset, inputs)], data_layout=layout, **case.arguments)
-    )
+    y = lbann.Identity(make(case.kind, [*map(Offset, inputs)], **options, **case.arguments))
     if through_prototext:
         graph = list(lbann.traverse_layer_graph(after_dependencies([y])))
         weights = {w.name: w for layer in graph for w in layer.weights}
@@ -133,3 +130,18 @@ def test_layer(number, monkeypatch):
 @pytest.mark.parametrize("number", NUMBERS[: -len(OPERATORS)])
 def test_layer_in_float32_on_the_best_backend(number):
     check(number, "data_parallel", Grid(), tolerance=2e-5, dtype="float32", backend=None)
+
+
+SPLITS = [{"height_groups": 2, "channel_groups": 2}, {"width_groups": 3}]
+SPLITTING = [  # the operators' layers are all one class
+    number
+    for number in NUMBERS[: 3 - len(OPERATORS)]
+    if CASES[number.values[0]].kind.can_split_samples
+]
+
+
+@pytest.mark.parametrize("number", SPLITTING)
+def test_layer_with_split_samples(number, monkeypatch):
+    on_grid((2, 2), lambda grid: check(number, SPLITS[0], grid))
+    monkeypatch.setenv("DEUTERON_EAGER", "1")
+    on_grid((3, 2), lambda grid: check(number, SPLITS[1], grid))

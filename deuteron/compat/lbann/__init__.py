@@ -47,6 +47,7 @@ _FEATURES = {
     "FFTW_FLOAT",
     "FFTW_DOUBLE",
     "CNPY",
+    "DISTCONV",
     "ONEDNN",
     "ONEDNN_CPU",
     "DOUBLE",

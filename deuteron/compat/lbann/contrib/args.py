@@ -77,5 +77,10 @@ def create_profile_callbacks(args: Namespace) -> list[Any]:
 get_profile_args = create_profile_callbacks
 
 
+def get_distconv_environment(*args: Any, **kwargs: Any) -> dict[str, str]:
+    """A `parallel_strategy` needs no variables here."""
+    return {}
+
+
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -1,0 +1,160 @@
+"""Copies, entry-wise maps and reductions that take matrices and tensors alike.
+
+On matrices alone they are those of `redistribution` and `maps`. Beside a tensor, a matrix counts
+as its columns: a row of it broadcasts as one number for each sample.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
+
+from numpy.typing import DTypeLike
+
+import dnnlib
+from distmat import maps, redistribution
+from distmat.layout import WHOLE
+from distmat.matrix import DistMatrix
+from distmat.tensor import DistTensor, shuffle
+from dnnlib.expression import Function
+from dnnlib.maps import Reduction, reduction_dtype
+
+Distributed: TypeAlias = DistMatrix | DistTensor
+Axes: TypeAlias = int | Sequence[int]
+Either = TypeVar("Either", bound=Distributed)
+
+_TERMS_PER_PASS = 6  # more streams than this defeat the prefetcher, and each count is a new kernel
+
+
+def copy(source: Distributed, target: Distributed) -> None:
+    """target = source, in any distributions and dtypes (`El::Copy`). All ranks must call it.
+
+    A matrix is resized, and its free alignments follow the source where that saves a message. A
+    partial source is summed.
+    """
+    if _has_tensor([source, target]) and all(isinstance(x, Distributed) for x in (source, target)):
+        shuffle(source, target)
+    else:
+        redistribution.copy(source, target)  # type: ignore[arg-type]
+
+
+def entrywise_map(
+    function: Function, *operands: Any, out: Distributed | Sequence[Distributed]
+) -> None:
+    """out = function(*operands), entry by entry (`El::EntrywiseMap`), traced as in `dnnlib.fn`.
+
+    An operand has the output's shape or an extent of 1 to broadcast, or is a number, or a local
+    array such as `out.global_rows`. It is first brought to the output's distribution, which costs
+    nothing if it is there.
+    """
+    outputs: list[Any] = list(out) if isinstance(out, Sequence) else [out]
+    if not _has_tensor([*operands, *outputs]):
+        maps.entrywise_map(function, *operands, out=outputs)
+        return
+    like = next(x for x in (*outputs, *operands) if isinstance(x, DistTensor))
+    model, *others = targets = [_as_tensor(y, like) for y in outputs]
+    if model.layout.partial or any(
+        (y.shape, y.layout) != (model.shape, model.layout) for y in others
+    ):
+        raise ValueError(f"outputs must have one shape and layout, and be no sums: {targets}")
+    arrays = [_local(model, x) for x in operands]
+    dnnlib.entrywise(function, *arrays, out=[y.local for y in targets], backend=model.backend)
+
+
+def add_up(terms: Sequence[Distributed], out: Distributed) -> None:
+    """out = the sum of `terms`, in order; zero if there are none."""
+    combine(operator.add, terms or [0], out)
+
+
+def combine(pairwise: Function, terms: Sequence[Any], out: Distributed) -> None:
+    """out = pairwise(… pairwise(t₁, t₂) …, tₙ), entry by entry."""
+
+    def total(*entries: Any) -> Any:
+        return functools.reduce(pairwise, entries)
+
+    entrywise_map(total, *terms[:_TERMS_PER_PASS], out=out)
+    for start in range(_TERMS_PER_PASS, len(terms), _TERMS_PER_PASS):
+        entrywise_map(total, out, *terms[start : start + _TERMS_PER_PASS], out=out)
+
+
+def partial_sums(
+    function: Function, a: Either, *others: Any, axis: Axes, dtype: DTypeLike | None = None
+) -> Either:
+    """Each rank's own sums of function(a, *others) along an axis, or some axes of a tensor.
+
+    The result has the extent 1 there, and is partial over whatever splits those. Nothing is sent
+    until it is copied, so the sum can be taken by the collective that suits its destination.
+    """
+    if isinstance(a, DistTensor):
+        return _local_reduce(function, a, others, axis, "sum", dtype)  # type: ignore[return-value]
+    return maps.partial_sums(function, a, *others, axis=axis, dtype=dtype)  # type: ignore[arg-type]
+
+
+def reduce(
+    function: Function,
+    a: Either,
+    *others: Any,
+    axis: Axes | None,
+    op: Reduction = "sum",
+    dtype: DTypeLike | None = None,
+) -> Either:
+    """The sum, max or min of function(a, *others) along an axis, or with None along all.
+
+    One all-reduce. From [MC,MR], axis 0 gives one row in [STAR,MR]: every rank has the results
+    for its own columns.
+    """
+    if not isinstance(a, DistTensor):
+        return maps.reduce(function, a, *others, axis=axis, op=op, dtype=dtype)  # type: ignore[arg-type]
+    result = _local_reduce(function, a, others, axis, op, dtype)
+    a.comm_over(_axes(axis, a)).allreduce(result.local, op=op)
+    return result.with_local(result.local, replace(result.layout, partial=()))  # type: ignore[return-value]
+
+
+def _local_reduce(
+    function: Function,
+    a: DistTensor,
+    others: Sequence[Any],
+    axis: Axes | None,
+    op: Reduction,
+    dtype: Any,
+) -> DistTensor:
+    a, axes = a.read_proxy(replace(a.layout.bare, partial=())), _axes(axis, a)
+    arrays = [_local(a, x) for x in (a, *others)]
+    shape = [1 if k in axes else extent for k, extent in enumerate(a.shape)]
+    dtype = reduction_dtype(function, arrays, op) if dtype is None else dtype
+    result = a.like(a.whole_along(*axes, partial=True), shape, dtype)
+    dnnlib.reduce(function, *arrays, out=result.local, op=op, backend=a.backend)
+    return result
+
+
+def _axes(axis: Axes | None, tensor: DistTensor) -> list[int]:
+    axes = range(tensor.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    if not all(-tensor.ndim <= k < tensor.ndim for k in axes):
+        raise ValueError(f"{tensor} has no axis {axis}")
+    return sorted({k % tensor.ndim for k in axes})
+
+
+def _has_tensor(values: Sequence[Any]) -> bool:
+    return any(isinstance(value, DistTensor) for value in values)
+
+
+def _as_tensor(x: Distributed, like: DistTensor) -> DistTensor:
+    if isinstance(x, DistTensor):
+        return x
+    return DistTensor.viewing(x, (1,) * (like.ndim - 1) if x.height == 1 else like.shape[1:])
+
+
+def _local(model: DistTensor, operand: Any) -> Any:
+    if not isinstance(operand, Distributed):
+        return operand
+    tensor = _as_tensor(operand, model)
+    extents = list(zip(tensor.shape, model.shape, strict=False))
+    if tensor.ndim != model.ndim or any(n not in (1, m) for n, m in extents):
+        raise ValueError(
+            f"{operand} does not fit {model}; each extent must be equal, or 1 to broadcast"
+        )
+    broadcast = {axis: WHOLE for axis, (n, m) in enumerate(extents) if n != m}
+    return tensor.read_proxy(model.layout.with_axes(broadcast)).local

@@ -1,0 +1,309 @@
+"""The distributed tensor (distconv's `Tensor`)."""
+
+from __future__ import annotations
+
+import copy as objects
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+import dnnlib
+from distmat import redistribution
+from distmat.blocking import Groups, Halo, block_layout
+from distmat.comm.communicator import Communicator
+from distmat.distribution import STAR, VC, Pair
+from distmat.elemental import as_whole_array, checked_dtype
+from distmat.grid import Grid
+from distmat.layout import (
+    WHOLE,
+    Blocks,
+    Box,
+    Cyclic,
+    Layout,
+    as_slices,
+    box_shape,
+    intersect,
+    locate,
+)
+from distmat.matrix import DistMatrix
+from distmat.mesh import Dims, dims_name
+from distmat.moves import start_adding_back, started, transfer
+from distmat.planner import Route, plan
+from dnnlib.backend import Backend, current_backend
+from dnnlib.memory import overlap, symbolic
+from dnnlib.placeholder import Array
+
+
+class DistTensor:
+    """An N-D array in blocks over the ranks of a grid. Its axes are (samples, channels, ...).
+
+    `DistTensor(grid, shape, groups)` is uninitialized. `groups` has the number of blocks along each
+    axis, as in (1, 1, 2, 2) or {"height": 2, "width": 2}, and ranks left over go to the samples.
+    Of n indices in s blocks, the first n mod s blocks get one more.
+
+    With a `halo`, a rank also stores that many of its neighbours' entries on each side, corners
+    included, but nothing beyond the tensor's edges. `groups` may also be any `Layout`.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        shape: Sequence[int],
+        groups: Groups | Layout,
+        dtype: DTypeLike = np.float64,
+        halo: Halo = 0,
+        backend: str | Backend | None = None,
+    ) -> None:
+        if not isinstance(grid, Grid):
+            raise TypeError(f"a DistTensor needs a Grid, such as Grid(), not {grid!r}")
+        is_layout = isinstance(groups, Layout)
+        self.layout: Layout = groups if is_layout else block_layout(grid.size, shape, groups, halo)  # type: ignore[assignment, arg-type]
+        self.grid, self.shape, self.backend = grid, tuple(map(int, shape)), current_backend(backend)
+        self._local = dnnlib.empty(box_shape(self.indices), checked_dtype(dtype), "C")
+
+    @classmethod
+    def from_numpy(
+        cls,
+        array: Any,
+        grid: Grid,
+        groups: Groups,
+        halo: Halo = 0,
+        backend: str | Backend | None = None,
+    ) -> Self:
+        """Each rank copies its block and its halo out of the same array. Nothing is sent."""
+        array = as_whole_array(array)
+        tensor = cls(grid, array.shape, groups, array.dtype, halo, backend)
+        if tensor.local.size:
+            tensor.local[...] = array[as_slices(tensor.indices)]
+        return tensor
+
+    @classmethod
+    def from_matrix(
+        cls, matrix: DistMatrix, dims: Sequence[int], groups: Groups, halo: Halo = 0
+    ) -> Self:
+        """From a features × samples matrix, whose columns are samples of these dims in C order."""
+        tensor = cls(matrix.grid, (matrix.width, *dims), groups, matrix.dtype, halo, matrix.backend)
+        shuffle(matrix, tensor)
+        return tensor
+
+    @classmethod
+    def viewing(cls, matrix: DistMatrix, dims: Sequence[int] | None = None) -> Self:
+        """A matrix as (samples, *dims), at no cost. Several dims need whole columns."""
+        dims, layout = (matrix.height,) if dims is None else tuple(dims), matrix.layout
+        if math.prod(dims) != matrix.height:
+            raise ValueError(f"the columns of {matrix} are not samples of the dims {list(dims)}")
+        tensor = object.__new__(cls)
+        features = layout.axes[:1] if len(dims) == 1 else (WHOLE,) * len(dims)
+        if len(dims) > 1 and matrix.col_stride > 1:
+            raise ValueError(
+                f"{matrix} deals its features out, so it has no N-D view; use from_matrix"
+            )
+        tensor.layout = replace(layout, axes=(layout.axes[1], *features))
+        tensor.grid, tensor.shape, tensor.backend = (
+            matrix.grid,
+            (matrix.width, *dims),
+            matrix.backend,
+        )
+        tensor._local = matrix.local.T.reshape(box_shape(tensor.indices))
+        return tensor
+
+    # Who holds what
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self._local.dtype
+        return dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def local(self) -> Array:
+        """This rank's block with its halo, in C order."""
+        return symbolic(self._local)
+
+    @property
+    def indices(self) -> Box:
+        """The global indices of `local`, as a range for each axis."""
+        return self.layout.stored(self.shape, self.grid.rank)
+
+    @property
+    def owned(self) -> Box:
+        """The global indices of the block itself."""
+        return self.layout.owned(self.shape, self.grid.rank)
+
+    @property
+    def interior(self) -> Array:
+        """A view of the block without its halo."""
+        return self.local[locate(intersect(self.owned, self.indices), self.indices)]
+
+    def index(self, axis: int) -> Array:
+        """The global indices along an axis, shaped to be an operand of an entry-wise function."""
+        own = self.indices[axis]
+        shape = [-1 if k == axis else 1 for k in range(self.ndim)]
+        return np.arange(own.start, own.stop, own.step).reshape(shape)
+
+    def dims_over(self, axes: Iterable[int]) -> Dims:
+        """The dimensions of the mesh that split these axes."""
+        splitting = {dim for axis in axes for dim in self.layout.axes[axis].dims}
+        return tuple(dim for dim in self.layout.mesh.dims if dim in splitting)
+
+    def comm_over(self, axes: Iterable[int]) -> Communicator:
+        """The ranks whose blocks differ from this one's only along these axes."""
+        dims = self.dims_over(axes)
+        return self.grid.comm.subset(self.layout.mesh.group(self.grid.rank, dims), dims_name(dims))
+
+    # Other tensors
+
+    def like(
+        self,
+        layout: Layout | None = None,
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """An uninitialized tensor, like this one in whatever is not given."""
+        layout, dtype = (
+            layout or replace(self.layout, partial=()),
+            self.dtype if dtype is None else dtype,
+        )
+        return type(self)(self.grid, shape or self.shape, layout, dtype, backend=self.backend)
+
+    def with_local(
+        self, local: Array, layout: Layout | None = None, shape: Sequence[int] | None = None
+    ) -> Self:
+        """A view that is distributed like this tensor, or as `layout`, over other entries."""
+        view = objects.copy(self)
+        view._local, view.layout, view.shape = (
+            local,
+            layout or self.layout,
+            tuple(shape or self.shape),
+        )
+        return view
+
+    def view(self, axis: int, start: int, stop: int) -> Self:
+        """The indices from `start` up to `stop` along an axis, which stay where they are."""
+        split, mesh = self.layout.axes[axis].bare, self.layout.mesh
+        if isinstance(split, Blocks):
+            split = replace(
+                split, bounds=tuple(min(max(b, start), stop) - start for b in split.bounds)
+            )
+        else:
+            split = Cyclic(split.dims, (split.align + start) % mesh.size(split.dims))
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        own = self.owned[axis : axis + 1]
+        part = (slice(None),) * axis + locate(intersect(own, (range(start, stop),)), own)
+        return self.with_local(
+            self.interior[part], self.layout.bare.with_axes({axis: split}), shape
+        )
+
+    def whole_along(self, *axes: int, partial: bool = False) -> Layout:
+        """This layout with these axes unsplit. The ranks that split them hold copies, or terms."""
+        layout = self.layout.with_axes(dict.fromkeys(axes, WHOLE))
+        return replace(layout, partial=self.dims_over(axes) if partial else ())
+
+    def read_proxy(self, layout: Layout) -> Self:
+        """This tensor in another layout, for reading only: a view if nothing has to move."""
+        if not plan(self.layout.T, layout.T):
+            return self.with_local(self.local, layout)
+        shuffle(self, proxy := self.like(layout))
+        return proxy
+
+    def redistribute(self, groups: Groups, halo: Halo = 0) -> Self:
+        """A copy in other blocks, with its halos filled (distconv's shuffle)."""
+        target = type(self)(self.grid, self.shape, groups, self.dtype, halo, self.backend)
+        shuffle(self, target)
+        return target
+
+    def route(self, groups: Groups, halo: Halo = 0) -> Route:
+        """The moves that `redistribute` would make, with their cost. Nothing is sent."""
+        return Route(
+            self.layout.bare, block_layout(self.grid.size, self.shape, groups, halo), self.shape
+        )
+
+    def to_matrix(self, dist: Pair = (STAR, VC)) -> DistMatrix:
+        """A features × samples matrix. Sample j is column j."""
+        shuffle(self, matrix := DistMatrix(self.grid, dist, self.dtype, backend=self.backend))
+        return matrix
+
+    def to_numpy(self) -> NDArray[Any]:
+        """The whole tensor, as a new array on every rank."""
+        shuffle(self, whole := self.like(self.whole_along(*range(self.ndim))))
+        array: NDArray[Any] = whole.local
+        return array
+
+    # Halos
+
+    def exchange_halos(self) -> None:
+        """Fill every halo from the blocks that own its entries, however far away those are.
+
+        It is one sparse all-to-all. Corners come straight from their owners, and not by relay.
+        """
+        start_shuffle(self, self)()
+
+    def reduce_halos(self) -> None:
+        """The adjoint of `exchange_halos`: halos are added to their owners, and become zeros."""
+        with dnnlib.using(self.backend):
+            block = self.like(self.layout.bare)
+            dnnlib.fill(block.local, 0)
+            self.start_adding_to(block)()
+            dnnlib.fill(self.local, 0)
+            dnnlib.copy(block.local, self.interior)
+
+    def start_adding_to(self, target: DistTensor, with_own: bool = True) -> Callable[[], None]:
+        """Send all that is stored here to its owners. The result adds what comes to `target`."""
+        arrays = self.local.T, target.interior.T
+        return start_adding_back(self.grid.comm, self.shape[::-1], self.layout.T, *arrays, with_own)
+
+    def __repr__(self) -> str:
+        return f"DistTensor({'×'.join(map(str, self.shape))} {self.dtype} {self.layout})"
+
+
+def start_shuffle(source: DistTensor, target: DistTensor, wait: bool = False) -> Callable[[], None]:
+    """Start target = source, and return what finishes it. The planner sees the axes reversed."""
+    if source.grid is not target.grid or source.shape != target.shape:
+        raise ValueError(f"cannot copy {source} into {target}; they need one shape and one Grid")
+    entries, layouts = source.interior, (source.layout.bare.T, target.layout.T)
+    if source is not target and overlap(entries, target.local):
+        dnnlib.copy(entries, entries := dnnlib.empty(entries.shape, entries.dtype, "C"))
+    return started(
+        transfer(source.grid.comm, source.shape[::-1], layouts, entries.T, target.local.T, wait)
+    )
+
+
+def shuffle(source: DistTensor | DistMatrix, target: DistTensor | DistMatrix) -> None:
+    """target = source, where one at least is a tensor. Samples may have other dims, in C order."""
+    with dnnlib.using(target.backend):
+        if isinstance(source, DistMatrix):
+            assert isinstance(target, DistTensor)
+            whole = redistribution.read_proxy(source, _with_whole_samples(source))
+            shuffle(DistTensor.viewing(whole, target.shape[1:]), target)
+        elif isinstance(target, DistMatrix):
+            shape = math.prod(source.shape[1:]), source.shape[0]
+            direct = target.dist == _with_whole_samples(target) and target.shape == shape
+            whole = target if direct else target.like(_with_whole_samples(target), shape)
+            whole.require_writable("copy into")
+            whole.partial = STAR
+            shuffle(source, DistTensor.viewing(whole, source.shape[1:]))
+            if not direct:
+                redistribution.copy(whole, target)
+        elif source.shape != target.shape and _sizes(source) == _sizes(target):
+            shuffle(source.to_matrix(), target)
+        else:
+            start_shuffle(source, target, wait=True)()
+
+
+def _with_whole_samples(matrix: DistMatrix) -> Pair:
+    return matrix.dist if matrix.dist in ((STAR, VC), (STAR, STAR)) else (STAR, VC)
+
+
+def _sizes(tensor: DistTensor) -> tuple[int, int]:
+    return tensor.shape[0], math.prod(tensor.shape[1:])

@@ -1,0 +1,80 @@
+"""Layers that see a mini-batch as an N-D tensor, of which a rank may hold just a block."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+import dnnlib
+from distmat import DistTensor
+from distmat.generic import Distributed
+from dnnlib.placeholder import Array
+from layers.layer import Dims, Layer, Matrices
+
+
+class TensorLayer(Layer):
+    """`forward(*xs, y)` and `backward(*xs, dy, *dxs)` get DistTensors of (samples, *dims).
+
+    Under a `parallel_strategy` those are split in blocks. Otherwise they are views of
+    data-parallel matrices, whose blocks are whole samples. The same code serves both.
+    """
+
+    can_split_samples = True
+
+    forward: ClassVar[Callable[..., object]]
+    backward: ClassVar[Callable[..., object]]
+
+    def whole_axes(self) -> Sequence[int]:
+        return range(len(self.output_dims[0]))
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        self.forward(*map(as_tensor, (*inputs, *outputs), self.input_dims + self.output_dims))
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        dims = self.input_dims + self.output_dims + self.input_dims
+        self.backward(*map(as_tensor, (*inputs, *output_grads, *input_grads), dims))
+
+
+def as_tensor(x: Distributed, dims: Dims | None = None) -> DistTensor:
+    """A tensor as it is, and a matrix as (samples, *dims), by default (samples, features)."""
+    return x if isinstance(x, DistTensor) else DistTensor.viewing(x, dims)
+
+
+def gathered(x: Distributed, dims: Dims) -> NDArray[Any]:
+    """The whole mini-batch as a (B, *dims) array, on every rank."""
+    return x.to_numpy() if isinstance(x, DistTensor) else x.to_numpy().T.reshape(x.width, *dims)
+
+
+def global_indices(x: Distributed) -> tuple[Array, ...]:
+    """Entry-wise operands: each entry's sample, then terms that add up to its feature."""
+    if not isinstance(x, DistTensor):
+        return x.global_cols, x.global_rows
+    return x.index(0), *(x.index(k) * math.prod(x.shape[k + 1 :]) for k in range(1, x.ndim))
+
+
+def counters(seed: Any, stream: Any, step: Any, sample: Any, *terms: Any) -> tuple[Any, ...]:
+    """For `fn.uniform`, from a layer's `random_key` followed by `global_indices`."""
+    return seed, stream, step, sample, sum(terms[1:], terms[0])
+
+
+def block_of(whole: Array, where: tuple[slice, ...]) -> Array:
+    """The part of some weights that goes with a rank's block, packed unless it is all of them."""
+    if (part := whole[where]).size == whole.size or part.flags.c_contiguous:
+        return part
+    dnnlib.copy(part, packed := dnnlib.empty(part.shape, part.dtype, "C"))
+    return packed
+
+
+@contextlib.contextmanager
+def writing_block(whole: Array, where: tuple[slice, ...]) -> Iterator[Array]:
+    """The adjoint of `block_of`: what is written goes into that part, and zeros into the rest."""
+    if (part := whole[where]).size == whole.size:
+        yield part
+        return
+    yield (packed := dnnlib.empty(part.shape, part.dtype, "C"))
+    dnnlib.fill(whole, 0)
+    dnnlib.copy(packed, part)

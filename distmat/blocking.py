@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from distmat.grid import divisors
 from distmat.layout import WHOLE, Blocks, Layout
@@ -61,10 +63,14 @@ def even_blocks(mesh: Mesh, shape: Sequence[int], halo: Halo = 0) -> Layout:
 
 
 def block_layout(num_ranks: int, shape: Sequence[int], groups: Groups, halo: Halo = 0) -> Layout:
-    names = axis_names(len(shape))
-    if not shape or not all(_is_count(extent, 0) for extent in shape):
+    if (
+        not isinstance(shape, Collection)
+        or not len(shape)
+        or not all(_is_count(extent, 0) for extent in shape)
+    ):
         raise ValueError(f"a tensor's shape must be one or more integers ≥ 0, not {shape!r}")
-    if not isinstance(groups, Mapping) and len(groups) == len(shape):
+    names = axis_names(len(shape))
+    if isinstance(groups, Sequence | np.ndarray) and len(groups) == len(shape):
         groups = dict(zip(names, groups, strict=True))
     if not isinstance(groups, Mapping) or not all(
         n in names and _is_count(groups[n], 1) for n in groups

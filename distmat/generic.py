@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -16,11 +16,13 @@ from numpy.typing import DTypeLike
 
 import dnnlib
 from distmat import maps, redistribution
-from distmat.layout import WHOLE
+from distmat.distribution import STAR, VC
+from distmat.layout import WHOLE, intersect, locate
 from distmat.matrix import DistMatrix
 from distmat.tensor import DistTensor, shuffle
 from dnnlib.expression import Function
 from dnnlib.maps import Reduction, reduction_dtype
+from dnnlib.placeholder import Array, is_array
 
 Distributed: TypeAlias = DistMatrix | DistTensor
 Axes: TypeAlias = int | Sequence[int]
@@ -121,6 +123,8 @@ def _local_reduce(
     op: Reduction,
     dtype: Any,
 ) -> DistTensor:
+    own = locate(intersect(a.owned, a.indices), a.indices)
+    others = [_within(own, x) if is_array(x) and x.ndim == a.ndim else x for x in others]
     a, axes = a.read_proxy(replace(a.layout.bare, partial=())), _axes(axis, a)
     arrays = [_local(a, x) for x in (a, *others)]
     shape = [1 if k in axes else extent for k, extent in enumerate(a.shape)]
@@ -130,11 +134,16 @@ def _local_reduce(
     return result
 
 
+def _within(block: tuple[slice, ...], local: Array) -> Array:
+    """A local operand without the halo, along the axes where it does not broadcast."""
+    return local[
+        tuple(slice(None) if n == 1 else s for n, s in zip(local.shape, block, strict=True))
+    ]
+
+
 def _axes(axis: Axes | None, tensor: DistTensor) -> list[int]:
-    axes = range(tensor.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
-    if not all(-tensor.ndim <= k < tensor.ndim for k in axes):
-        raise ValueError(f"{tensor} has no axis {axis}")
-    return sorted({k % tensor.ndim for k in axes})
+    axes = range(tensor.ndim) if axis is None else axis if isinstance(axis, Iterable) else [axis]
+    return sorted(set(map(tensor.checked_axis, axes)))
 
 
 def _has_tensor(values: Sequence[Any]) -> bool:
@@ -150,6 +159,8 @@ def _as_tensor(x: Distributed, like: DistTensor) -> DistTensor:
 def _local(model: DistTensor, operand: Any) -> Any:
     if not isinstance(operand, Distributed):
         return operand
+    if isinstance(operand, DistMatrix):
+        operand = redistribution.read_proxy(operand, (STAR, VC))
     tensor = _as_tensor(operand, model)
     extents = list(zip(tensor.shape, model.shape, strict=False))
     if tensor.ndim != model.ndim or any(n not in (1, m) for n, m in extents):

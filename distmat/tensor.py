@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy as objects
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -147,10 +148,16 @@ class DistTensor:
         return self.local[locate(intersect(self.owned, self.indices), self.indices)]
 
     def index(self, axis: int) -> Array:
-        """The global indices along an axis, shaped to be an operand of an entry-wise function."""
-        own = self.indices[axis]
+        """The global indices of `local` along an axis, as an operand of an entry-wise function."""
+        own = self.indices[axis := self.checked_axis(axis)]
         shape = [-1 if k == axis else 1 for k in range(self.ndim)]
         return np.arange(own.start, own.stop, own.step).reshape(shape)
+
+    def checked_axis(self, axis: int) -> int:
+        """Counted from 0, even if it is given from the end."""
+        if not -self.ndim <= operator.index(axis) < self.ndim:
+            raise ValueError(f"{self} has no axis {axis}")
+        return int(axis % self.ndim)
 
     def dims_over(self, axes: Iterable[int]) -> Dims:
         """The dimensions of the mesh that split these axes."""
@@ -191,6 +198,9 @@ class DistTensor:
 
     def view(self, axis: int, start: int, stop: int) -> Self:
         """The indices from `start` up to `stop` along an axis, which stay where they are."""
+        axis = self.checked_axis(axis)
+        if not 0 <= start <= stop <= self.shape[axis]:
+            raise ValueError(f"{self} has no indices from {start} up to {stop} along axis {axis}")
         split, mesh = self.layout.axes[axis].bare, self.layout.mesh
         if isinstance(split, Blocks):
             split = replace(

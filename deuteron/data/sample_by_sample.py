@@ -63,17 +63,16 @@ class _Field:
     def read_block(
         self, indices: NDArray[Any], dims: tuple[int, ...], block: tuple[slice, ...]
     ) -> NDArray[Any]:
-        shape = tuple(part.stop - part.start for part in block)
-        is_slab = len(dims) > 1 and (shape[0], *shape[2:]) == (dims[0], *dims[2:])
-        if (
-            self._samples.in_parts
-            and is_slab
-            and dims[1] % shape[1] == block[1].start % shape[1] == 0
-        ):
-            self._samples.slab = slab = block[1].start // shape[1], dims[1] // shape[1]
-            parts = [self._samples.at(index, slab).get(self._name) for index in indices.tolist()]
+        thickness = block[1].stop - block[1].start if len(dims) > 1 else 0
+        may_slice = self._samples.in_parts and dims == self.shape[1:] and thickness
+        if may_slice and dims[1] % thickness == block[1].start % thickness == 0:
+            self._samples.slab = slab = block[1].start // thickness, dims[1] // thickness
+            shape = dims[0], thickness, *dims[2:]
+            parts: list[Any] = [self._samples.at(k, slab).get(self._name) for k in indices.tolist()]
             if all(part is not None and part.size == math.prod(shape) for part in parts):
-                return np.reshape(parts, (-1, *shape))  # type: ignore[arg-type]
+                return np.reshape(parts, (-1, *shape))[
+                    (slice(None), block[0], slice(None), *block[2:])
+                ]
         return self[indices].reshape(-1, *dims)[(slice(None), *block)]
 
     def _one(self, index: int) -> NDArray[Any]:

@@ -119,6 +119,6 @@ def read_block(field: Any, rows: Any, dims: Dims, block: tuple[slice, ...]) -> A
     if isinstance(field, np.ndarray) and field.flags.c_contiguous:
         field = field.reshape(len(field), *dims)
     if tuple(getattr(field, "shape", ())[1:]) == dims:
-        with contextlib.suppress(TypeError, AttributeError, LookupError):  # it takes one index only
+        with contextlib.suppress(Exception):  # it may take rows only; a real fault recurs below
             return np.asarray(field[(rows, *block)])
     return np.asarray(field[rows]).reshape(-1, *dims)[(slice(None), *block)]

@@ -5,6 +5,7 @@ Space is the business of a `Stencil`. Where channels are split, the larger tenso
     y does:  all-gather x's channels, and apply this rank's filters     w[own, :]
     x does:  apply all filters to this rank's channels, reduce-scatter  w[:, own]
 
+A convolution in groups needs neither if each rank has whole groups, and else takes the first.
 The gradient for the data takes the adjoint steps: each all-gather becomes a reduce-scatter.
 """
 
@@ -36,14 +37,15 @@ class Convolver:
     """For tensors like `x` and `y`. The filters `w` are whole on every rank."""
 
     def __init__(self, x: DistTensor, y: DistTensor, window: Window, groups: int) -> None:
-        self._is_split = x.comm_over([1]).size > 1
-        self._x_stays = self._is_split and groups == 1 and math.prod(x.shape) > math.prod(y.shape)
-        self._x = x.layout if self._x_stays else x.whole_along(1)
+        parts = x.comm_over([1]).size
+        self._x_stays = parts > 1 and groups == 1 and math.prod(x.shape) > math.prod(y.shape)
+        self._gathers_x = groups % parts > 0 and not self._x_stays
+        self._x = x.whole_along(1) if self._gathers_x else x.layout
         self._y = y.whole_along(1) if self._x_stays else y.layout
         self._stencil = Stencil(x.like(self._x), y.like(self._y), window, is_linear=True)
         own_filters, own_channels = as_slices((y.owned[1], x.owned[1]))
         self._own = (slice(None), own_channels) if self._x_stays else (own_filters,)
-        self._runs = [(slice(None),) * 2] if groups == 1 else _runs(x.shape[1], y, groups)
+        self._runs = _runs(x.shape[1], y, groups) if self._gathers_x else [(slice(None),) * 2]
 
     def read_x(self, x: DistTensor) -> Source:
         """Starts the halo exchanges."""
@@ -77,10 +79,9 @@ class Convolver:
             for channels, filters in self._runs:
                 convolution.backward_data(dy[:, filters], w[filters], dx[:, channels], tile.window)
 
-        is_partial = self._is_split and not self._x_stays
-        sums, w = dx.like(self._x) if is_partial else dx, block_of(w, self._own)
+        sums, w = dx.like(self._x) if self._gathers_x else dx, block_of(w, self._own)
         self._stencil.backward(apply, dy, sums)
-        if is_partial:
+        if self._gathers_x:
             copy(sums.with_local(sums.local, dx.whole_along(1, partial=True)), dx)
 
     def backward_filter(self, x: Source, dy: DistTensor, dw: Array) -> None:

@@ -143,8 +143,8 @@ class BatchNormalization(_BatchNormalization):
     is the unbiased one, unless `no_bessel_correction` is set.
 
     Statistics are global. A positive `statistics_group_size` takes them over that many ranks at a
-    time, and so makes results depend on the rank count. `scale_init` and `bias_init` are ignored,
-    as in LBANN.
+    time, or as many more as hold whole samples, and so makes results depend on the rank count.
+    `scale_init` and `bias_init` are ignored, as in LBANN.
     """
 
     can_split_samples = True
@@ -181,6 +181,7 @@ class _Group:
         pooled = [0, *range(2, x.ndim)]
         self.comm = self._everyone = x.comm_over(pooled)
         self.count = self._counted = math.prod(x.shape[axis] for axis in pooled)
+        size += -size % x.comm_over(pooled[1:]).size if size > 0 else 0  # never part of a sample
         if 0 < size < self.comm.size:
             ranks = x.layout.mesh.group(x.grid.rank, x.dims_over(pooled))
             boxes = [x.layout.owned(x.shape, rank) for rank in ranks]

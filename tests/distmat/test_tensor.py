@@ -3,6 +3,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from distmat import (
+    MC,
+    MR,
     PAIRS,
     STAR,
     VC,
@@ -121,7 +123,13 @@ def test_maps_and_reductions_take_any_splits(rng):
         )
         copy(partial_sums(np.multiply, x, y, axis=1), y)
         assert_allclose(y.to_numpy(), (a * b).sum(axis=1, keepdims=True))
-        assert_array_equal(x.view(2, 1, 3).to_numpy(), a[..., 1:3])
+        assert_array_equal(x.view(-1, 1, 3).to_numpy(), a[..., 1:3])
+        with pytest.raises(ValueError, match="no indices from 3 up to 6"):
+            x.view(2, 3, 6)
+        moment = reduce(np.multiply, x, x.index(-1), axis=np.int64(2))
+        assert_allclose(moment.to_numpy()[..., 0], a @ np.arange(5))
+        entrywise_map(np.add, x, x.to_matrix((MC, MR)), out=z)
+        assert_array_equal(z.to_numpy(), 2 * a)
 
     on_grid((2, 3), work)
 
@@ -156,6 +164,7 @@ def test_the_four_phases_of_layer_normalization(rng):
     [
         ({"groups": (1, 1, 2)}, "2 width groups do not fit 1 rank"),
         ({"groups": {"depth": 1}}, "axes sample, channel, width"),
+        ({"groups": 4}, "groups must be counts"),
         ({"groups": (1, 0, 1)}, "at least 1"),
         ({"groups": (1, 1, 1), "halo": [1]}, "each of the 3 axes"),
     ],

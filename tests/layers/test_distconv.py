@@ -178,8 +178,10 @@ class Counting:
         return self.array[key]
 
 
-def norms(grid, data, depth_groups):
-    x = lbann.Input(data_field="samples", parallel_strategy={"depth_groups": depth_groups})
+def norms(grid, data, depth_groups, dims=None):
+    x = lbann.Input(
+        data_field="samples", dims=dims, parallel_strategy={"depth_groups": depth_groups}
+    )
     weighted = lbann.Multiply(x, lbann.Uniform(hint_layer=x), parallel_strategy=x.parallel_strategy)
     loss = lbann.MeanSquaredError(lbann.L2Norm2(weighted), lbann.Input(data_field="responses"))
     model = lbann.Model(1, objective_function=loss)
@@ -222,3 +224,47 @@ def test_a_distconv_dataset_is_asked_for_slabs(tmp_path, monkeypatch):
     assert on_grid((3, 1), lambda grid: norms(grid, reader, 3))[0] == pytest.approx(expected)
     assert Slabs.asked == {3}
     assert on_grid((4, 1), lambda grid: norms(grid, reader, 4))[0] == pytest.approx(expected)
+
+
+class Planes(Slabs):
+    def get_sample_dims(self):
+        return SampleDims((4, 4, 4), response=1)
+
+    def __getitem__(self, index):
+        whole = VOLUMES.ravel()[index : index + 64].reshape(4, 4, 4)
+        return Sample(np.split(whole, self.num_io_partitions, axis=1)[self.rank], response=[index])
+
+
+class RowsOnly(Counting):
+    def __getitem__(self, rows):
+        if isinstance(rows, tuple):
+            raise NotImplementedError
+        return self.array[rows]
+
+
+def test_sources_that_cannot_give_the_block_give_whole_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr("pickle.load", lambda file: Planes())  # whose slabs lie along another axis
+    planes = construct_python_dataset_reader(None, tmp_path / "d.pkl")
+    rows = {"train": {"samples": RowsOnly(VOLUMES), "responses": np.arange(4)}}
+    for data, dims in ((planes, (1, 4, 4, 4)), (rows, None)):
+        found = on_grid((2, 1), lambda grid, data=data, dims=dims: norms(grid, data, 2, dims))[0]
+        assert found == pytest.approx(norms(Grid(), data, 1, dims))
+
+
+def test_whole_groups_of_channels_and_of_statistics_stay_together(rng):
+    batch = {"x": rng.normal(size=(1, 4, 4, 4))}
+
+    def work(grid):
+        split = {"parallel_strategy": {"channel_groups": 2, "height_groups": 2}}
+        x = lbann.Input(data_field="x", dims=(4, 4, 4), **split)
+        h = lbann.Convolution(x, out_channels=4, kernel_size=1, groups=4, name="conv", **split)
+        model = lbann.Model(
+            layers=(y := lbann.BatchNormalization(h, statistics_group_size=1, **split))
+        )
+        model.setup(1, grid=grid, backend="numpy", dtype="float64")
+        with trace() as traced:
+            found = model.predict(batch, y, training=True)
+        assert "conv" not in {event.label for event in traced.events}
+        return found
+
+    assert_allclose(on_grid((2, 2), work)[0], work(Grid()))

@@ -11,11 +11,14 @@ SIDE, WIDTHS = 128, (16, 32, 64, 64)
 TARGET = np.float32([[0.5, -0.5]])
 
 
-def deuteron_step(file):
+def deuteron_step(file, overlaps=True):
     import deuteron as lbann
-    from distmat import world
+    from distmat import Communicator, world
     from examples.cosmoflow import regressor
 
+    if not overlaps:
+        start = Communicator.alltoall
+        Communicator.alltoall = lambda *arguments, **_: start(*arguments[:5], wait=True)
     volume = np.load(file, mmap_mode="r")
     model = regressor(volume.shape[-1], {"depth_groups": world().size}, WIDTHS)
     for layer in model.layers:
@@ -71,6 +74,13 @@ def measure(side, with_peers):
             for count in (1, 2, 4)
         ]
         peers = [
+            Contender(
+                "The same 2, waiting for halos at once",
+                deuteron_step,
+                options | {"overlaps": False},
+                2,
+                1,
+            ),
             Contender(f"Deuteron, 1 rank of {CORES} threads", deuteron_step, options),
             Contender("PyTorch", torch_step, options | {"channels_last": False}),
             Contender("PyTorch, channels last", torch_step, options | {"channels_last": True}),

@@ -72,7 +72,7 @@ class Stencil:
                 for k, own in cuts.items()
             }
             if all(map(any, parts.values())):
-                self._add_rim(x, parts)
+                self._add_rim(x, parts, trimmed=axis if is_linear and axis == max(splits) else None)
 
     def fetch(self, x: DistTensor) -> Callable[[], list[Array]]:
         """Start the halo exchanges. The result waits, and gives the inputs of each rim."""
@@ -136,13 +136,18 @@ class Stencil:
             if tile is not None:
                 yield edge, tile
 
-    def _add_rim(self, x: DistTensor, parts: dict[int, list[range]]) -> None:
-        """`parts` has the rim's outputs along each split axis, for every block there."""
+    def _add_rim(self, x: DistTensor, parts: dict[int, list[range]], trimmed: int | None) -> None:
+        """`parts` has the rim's outputs along each split axis, for every block there.
+
+        Along the `trimmed` axis the rim has no corners, so it can leave its own entries out.
+        """
         layout, outputs = x.layout, list(self._y)
         for axis, ranges in parts.items():
             split = layout.axes[axis]
             assert isinstance(split, Blocks)
             spans = tuple(self._reach(axis, part) for part in ranges)
+            if axis == trimmed:
+                spans = tuple(map(_beyond, spans, pairwise(split.bounds)))
             layout = layout.with_axes({axis: replace(split, spans=spans)})
             outputs[axis] = ranges[layout.mesh.index(x.grid.rank, split.dims)]
         inputs = layout.stored(x.shape, x.grid.rank)
@@ -200,3 +205,11 @@ class Stencil:
 
 def _joined(cut: _Cut) -> range:
     return range(cut.low.start, cut.high.stop)
+
+
+def _beyond(span: range, block: tuple[int, int]) -> range:
+    """The span without the block, unless that would cut it in two."""
+    start, stop = block
+    if span.stop <= stop:
+        return range(span.start, min(span.stop, start)) or range(0)
+    return range(max(span.start, stop), span.stop) if span.start >= start else span

@@ -24,12 +24,12 @@ def problem(shape):
 
 
 def recorded_once(call):
-    from dnnlib.recording.program import Program
+    from dnnlib.recording.program import Plan, Program
     from dnnlib.recording.tape import Recording
 
     with Recording() as recording:
         call()
-    return Program(recording)
+    return Program(Plan(recording))
 
 
 def deuteron_kernel(name, backward, shape, recorded=True):

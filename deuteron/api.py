@@ -5,7 +5,7 @@ import operators as ops
 from deuteron import callbacks
 from deuteron.callbacks import *  # noqa: F403
 from deuteron.experiment import evaluate, run
-from deuteron.model import Model
+from deuteron.model import Model, load
 from deuteron.objective import (
     L2WeightRegularization,
     LayerTerm,
@@ -43,6 +43,7 @@ __all__ = [
     "RMSprop",
     "Trainer",
     "evaluate",
+    "load",
     "ops",
     "run",
 ]

@@ -17,6 +17,7 @@ import dnnlib
 from deuteron.callbacks.callback import Callback
 from deuteron.compat.options import check_launch_options, notice, refuse_unknown_launch_options
 from deuteron.data.split import Mode, Split, as_splits
+from deuteron.engine.progress import Progress
 from deuteron.model import Model
 from deuteron.objective import ObjectiveFunction, PythonMetric
 from deuteron.optimizers import Optimizer
@@ -100,6 +101,7 @@ def evaluate(
     """
     model = copy.copy(model) if isinstance(model, Model) else Model(layers=model)
     model.callbacks, model.history, model.loaded_from = as_list(extra_callbacks), {}, set()
+    model.progress = Progress()
     for name in ("proto_file_name", "binary_protobuf"):  # no prototext is needed
         run_options.pop(name, None)
     samples = np.atleast_2d(inputs)
@@ -166,7 +168,7 @@ class _Training(_Job):
         epochs = checked_count("epochs", model.epochs, least=0)
         with UsersModules() as modules:
             with failing_together(self.grid.comm if isinstance(self.grid, Grid) else world()):
-                splits = self._splits(modules, self._seed(model))
+                splits = self._splits(modules, model)
                 metrics = {
                     metric.name: modules.function(metric.module_dir, metric.module, metric.function)
                     for metric in model.metrics
@@ -183,12 +185,12 @@ class _Training(_Job):
             self._prepare(model, splits, self.optimizer)
             Run(self.trainer, model, splits, metrics).execute(epochs)
 
-    def _splits(self, modules: UsersModules, seed: int) -> dict[Mode, Split]:
+    def _splits(self, modules: UsersModules, model: Model) -> dict[Mode, Split]:
         if not hasattr(self.data, "DESCRIPTOR"):
-            return as_splits(self.data)
+            return as_splits(self.data, model.data_info)
         from deuteron.data.readers import open_readers
 
-        return open_readers(self.data, modules, seed)
+        return open_readers(self.data, modules, self._seed(model))
 
 
 @dataclass

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,13 @@ from numpy.typing import DTypeLike, NDArray
 import dnnlib
 from deuteron.callbacks.callback import Callback, recorded_hooks
 from deuteron.compat.options import model_options, refuse_amp
+from deuteron.engine import memory
 from deuteron.engine.feed import Batch
 from deuteron.engine.handover import hand_over
 from deuteron.engine.network import Network
+from deuteron.engine.progress import Progress
 from deuteron.engine.session import Session
+from deuteron.engine.signature import require_same_model
 from deuteron.engine.step import Purpose, Results, StepKind
 from deuteron.objective import BaseMetric, Metric, ObjectiveFunction, PythonMetric, reported_layers
 from deuteron.optimizers import Optimizer
@@ -38,6 +44,8 @@ class Model:
     `layers` is expanded to all that is connected to it. Every rank builds the same model, and
     makes the same calls on it with the same whole mini-batches. `history[mode][name]` lists the
     objective or a metric for each epoch of "train" and "validate", and each pass of "test".
+    `data_info` is plain JSON on how the data was prepared, which checkpoints keep. Its "classes"
+    are the names of the labels, if those were text.
     """
 
     def __init__(
@@ -73,7 +81,9 @@ class Model:
         used = (w for layer in self.layers for w in layer.weights)
         self.weights: list[Weights] = list(dict.fromkeys([*used, *as_list(weights)]))
         self.history: dict[str, dict[str, list[float]]] = {}
-        self.loaded_from: set[str] = set()  # by CallbackLoadModel, which does so once
+        self.data_info: dict[str, Any] = {}
+        self.progress = Progress()  # of a run that has not ended
+        self.loaded_from: set[str] = set()  # by callbacks, which do so once
         self._session: Session | None = None
         self._stored: tuple[int, Callable[..., None]] | None = None
 
@@ -95,6 +105,7 @@ class Model:
             batch_size, input_dims, optimizer, grid, dtype, seed, backend
         )
         self._as_set_up, self.history, self.loaded_from = self._snapshot(), {}, set()
+        self.progress = Progress()
 
     def carry_on(
         self,
@@ -117,6 +128,8 @@ class Model:
             new = self.new_session(batch_size, dims, old.optimizer, grid, dtype, seed, backend)
             hand_over(old, new)
             self._session, self._as_set_up = new, self._snapshot()
+        elif batch_size > old.batch_size:
+            memory.check_step(old, batch_size)
         self.session.batch_size = max(batch_size, old.batch_size)
 
     def _snapshot(self) -> list[Any]:
@@ -157,12 +170,16 @@ class Model:
                 network = Network(
                     self.layers, objective, self.metrics, dims, grid, as_dtype(dtype), one_dtype
                 )
+            hooks = [type(c).__name__ for c in self.callbacks if any(recorded_hooks([c]))]
+        require_same_model(
+            network, batch_size=batch_size, seed=seed, optimizer=optimizer, callbacks=hooks
+        )
+        memory.check_weights(network, optimizer)
+        with failing_together(grid.comm):
             session = Session(network, batch_size, seed, backend)
             session.set_optimizer(optimizer)
             session.set_hooks(recorded_hooks(self.callbacks))
-            session.record(StepKind("train" if session.can_train else "evaluate", batch_size))
-        if len(set(seeds := grid.comm.allgather_object(seed))) > 1:
-            raise ValueError(f"the ranks' seeds are {seeds}; give them all the same one")
+        memory.check_step(session, batch_size)
         return session
 
     def put_away(self, revive: Callable[[Model, Mapping[str, Dims]], None]) -> None:
@@ -251,6 +268,39 @@ class Model:
         matrices = {name: known[name].as_matrix(array) for name, array in arrays.items()}
         for name, matrix in matrices.items():
             known[name].values.assign(matrix)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint into this folder, for `deuteron.load`. It replaces those there."""
+        from deuteron import checkpoint
+
+        if reason := checkpoint.save(self, Path(path)):
+            warnings.warn(
+                f"the weights are saved, but not the graph ({reason}); so `load` cannot open "
+                f"{path}, and CallbackCheckpoint(restart_dir=...) can",
+                stacklevel=2,
+            )
+
+    def export_weights(self, file: str | os.PathLike[str]) -> None:
+        """Write `get_weights()` as one safetensors file, which PyTorch can load."""
+        from deuteron import checkpoint
+
+        checkpoint.export_weights(self, Path(file))
+
+
+def load(
+    path: str | os.PathLike[str],
+    grid: Grid | None = None,
+    backend: str | Backend | None = None,
+    batch_size: int | None = None,
+) -> Model:
+    """The model of the latest checkpoint in `path`, set up on any grid and ready for its next step.
+
+    A class of yours is found by its name, so import it first. A smaller `batch_size` than the
+    saved one needs less memory.
+    """
+    from deuteron import checkpoint
+
+    return checkpoint.load(path, grid, backend, batch_size)
 
 
 def _comparable(value: Any) -> Any:

@@ -30,8 +30,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from deuteron import checkpoint, compat
+from deuteron import checkpoint, compat, termination
 from deuteron.callbacks.reporting import TERMINAL_VARIABLE, terminal_columns
+from deuteron.checkpoint import state, store
 from deuteron.files import replacing
 from deuteron.launch import job_command, job_environment
 from deuteron.model import Model
@@ -80,6 +81,8 @@ def serve(folder: Path) -> None:
         result = job(model), _Saved(model, folder / "after")
         if comm.rank == 0:
             _dump(result, folder / "result")
+    except termination.Terminated:
+        raise
     except (Exception, SystemExit) as error:
         report = "".join(traceback.format_exception(error)[:-1])
         sent = (
@@ -120,7 +123,11 @@ class _Saved:
         self, model: Model, input_dims: Mapping[str, Any], origins: list[Any] | None = None
     ) -> None:
         model.setup(input_dims={**input_dims, **self._input_dims}, **self._settings)
-        checkpoint.restore(model, self._folder, origins)
+        folder = store.find(self._folder)
+        found = state.read_manifest(model.grid.comm, folder)
+        data_info = model.data_info
+        state.restore(model, folder, found, origins or model.session.network.origins)
+        model.data_info = model.data_info | data_info
         model.loaded_from = self._loaded_from
 
 
@@ -131,7 +138,10 @@ def _relay(command: list[str]) -> int:
     if sys.stderr is not sys.__stderr__:
         options["stderr"] = subprocess.STDOUT
     sys.stdout.flush()
-    with subprocess.Popen(command, env=environment, **options) as job:
+    with (
+        subprocess.Popen(command, env=environment, **options) as job,
+        termination.deferred(job.terminate),
+    ):
         assert job.stdout is not None
         try:
             for text in codecs.iterdecode(iter(job.stdout.read1, b""), "utf-8", "replace"):  # type: ignore[attr-defined]
@@ -140,6 +150,8 @@ def _relay(command: list[str]) -> int:
             job.terminate()
             job.wait()
             raise
+        if job.wait() == termination.STATUS:
+            raise termination.Terminated
     return job.returncode
 
 
@@ -187,6 +199,6 @@ def _load(path: Path) -> Any:
     with path.open("rb") as file:
         unpickler = pickle.Unpickler(file, buffers=map(mapped, itertools.count()))
         value = unpickler.load()
-        for layer, state in iter(unpickler.load, None):
-            vars(layer).update(state)
+        for layer, attributes in iter(unpickler.load, None):
+            vars(layer).update(attributes)
     return value

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from deuteron.callbacks.callback import Callback, recorded_hooks
 from deuteron.data.split import Mode, Split
+from deuteron.engine.progress import Progress
+from deuteron.engine.signature import require_same_run
 from deuteron.engine.step import Purpose, Results, StepKind
 from deuteron.model import Model
 from distmat.comm.verdict import failing_together
@@ -38,16 +39,6 @@ class Trainer:
         self.callbacks = callbacks if isinstance(callbacks, list) else as_list(callbacks)
 
 
-@dataclass
-class Progress:
-    """What a checkpoint needs of a run, beyond the model: all of it is plain JSON."""
-
-    samples_done: int = 0  # of the epoch under way
-    totals: dict[str, float] = field(default_factory=dict)  # over those samples
-    memories: dict[str, dict[str, Any]] = field(default_factory=dict)
-    should_stop: bool = False
-
-
 class Run:
     """One call of `run`, as callbacks see it (LBANN's execution context).
 
@@ -72,10 +63,15 @@ class Run:
         self.batches_done = self.num_batches = 0
         self.latest: dict[str, float] = {}
         self.means: dict[str, float] = {}
-        self.progress, self.is_resumed = Progress(), False
+        self.is_resumed = False
+        self.resources = contextlib.ExitStack()  # for what a callback must undo at the end
         self._python_metrics = python_metrics or {}
         self._kept: dict[Layer, None] = {}
         self._keeps_gradients = False
+
+    @property
+    def progress(self) -> Progress:
+        return self.model.progress
 
     @property
     def epoch(self) -> int:
@@ -117,15 +113,24 @@ class Run:
         for mode, split in self.splits.items():
             with blaming(f'the "{mode}" data'):
                 self.session.count_samples(split.fields, "train" if mode == "train" else "evaluate")
+        sizes = {f"{mode} samples": len(split) for mode, split in self.splits.items()}
+        plan = {"epochs": epochs, "mini_batch_size": self.trainer.mini_batch_size, **sizes}
+        require_same_run(self.model.grid.comm, plan | {"optimizer": self.session.optimizer})
         with self._with_callbacks():
             self._notify("on_train_begin")
+            if self.progress.validation_is_due:
+                self._close_epoch()
             while self.epoch < self.last_epoch and not self.should_stop:
                 self._pass("train", "epoch", "train")
-                self._pass("validate", "validation", "evaluate")
-                self.mode = "train"
-                self._notify("on_resumable")
+                self._close_epoch()
             self._notify("on_train_end")
             self._pass("test", "test", "evaluate")
+        self.model.progress = Progress()
+
+    def _close_epoch(self) -> None:
+        self._pass("validate", "validation", "evaluate")
+        self.mode, self.progress.validation_is_due = "train", False
+        self._notify("on_resumable")
 
     def predict(self, training: bool) -> None:
         """A test that computes only what the callbacks keep."""
@@ -135,48 +140,55 @@ class Run:
 
     @contextlib.contextmanager
     def _with_callbacks(self) -> Iterator[None]:
-        own = self.session.hooks
-        self.session.set_hooks(recorded_hooks(self.callbacks))
-        try:
+        with self.resources:
+            self.resources.callback(self.session.set_hooks, self.session.hooks)
+            self.session.set_hooks(recorded_hooks(self.callbacks))
             self._notify("setup")
             yield
-        finally:
-            self.session.set_hooks(own)
 
     def _pass(self, mode: Mode, hook: str, purpose: Purpose, training: bool | None = None) -> None:
         if mode not in self.splits:
             return
         split, trains = self.splits[mode], purpose == "train"
         size, progress = self.trainer.mini_batch_size, self.progress if trains else Progress()
+        progress.begin_epoch(len(split))
         self.mode, self.batches_done = mode, math.ceil(progress.samples_done / size)
-        starts = range(progress.samples_done, len(split), size)
-        self.num_batches, self.latest, self.means = self.batches_done + len(starts), {}, {}
+        self.num_batches = self.batches_done + len(range(progress.samples_done, len(split), size))
+        self.latest, self.means = {}, {}
         self._notify(f"on_{hook}_begin")
-        for first in starts:
-            self._notify("on_batch_begin" if trains else "on_batch_evaluate_begin")
-            stop = min(first + size, len(split))
-            batch = split.batch(first, stop, (self.session.seed, self.epoch) if trains else None)
-            kept = tuple(self._kept), training, self._keeps_gradients and trains
-            self._step(StepKind(purpose, stop - first, *kept), batch)
-            for name, value in self.latest.items():
-                progress.totals[name] = progress.totals.get(name, 0.0) + value * (stop - first)
-                self.means[name] = progress.totals[name] / stop
-            self.batches_done, progress.samples_done = self.batches_done + 1, stop
-            self._notify("on_batch_end" if trains else "on_batch_evaluate_end")
-            if trains and stop < len(split):
-                self._notify("on_resumable")
+        shuffle_key = (self.session.seed, self.epoch) if trains else None
+        with contextlib.closing(split.batches(progress.samples_done, size, shuffle_key)) as batches:
+            for batch in batches:
+                self._notify("on_batch_begin" if trains else "on_batch_evaluate_begin")
+                kept = tuple(self._kept), training, self._keeps_gradients and trains
+                self._step(StepKind(purpose, batch.size, *kept), batch)
+                self._count(progress, batch.size)
+                self._notify("on_batch_end" if trains else "on_batch_evaluate_end")
+                if trains and progress.samples_done < len(split):
+                    self._notify("on_resumable")
         for name, mean in self.means.items():
             self.model.history.setdefault(mode, {}).setdefault(name, []).append(mean)
         self.session.epochs_done += trains
-        progress.samples_done, progress.totals = 0, {}
+        progress.samples_done, progress.totals, progress.validation_is_due = 0, {}, trains
         self._notify(f"on_{hook}_end")
+
+    def _count(self, progress: Progress, size: int) -> None:
+        self.batches_done, progress.samples_done = (
+            self.batches_done + 1,
+            progress.samples_done + size,
+        )
+        for name, value in self.latest.items():
+            progress.totals[name] = progress.totals.get(name, 0.0) + value * size
+            self.means[name] = progress.totals[name] / progress.samples_done
 
     def _step(self, kind: StepKind, batch: Mapping[str, Any]) -> None:
         self._kept, self._keeps_gradients = {}, False
         if kind.outputs:
             self.session.count_samples(batch, kind.purpose, kind.outputs)
-        turn = 0 if kind.purpose == "train" else self.batches_done
-        self.results = self.session.run(kind, batch, turn=turn)
+        if kind.purpose == "train":
+            self.results = self.session.train(kind, batch)
+        else:
+            self.results = self.session.run(kind, batch, turn=self.batches_done)
         if self.results.totals is not None:
             self.latest = self.session.statistics(self.results.totals, kind.batch_size)
         comm, path = self.model.grid.comm, f"{self.trainer.name}/{self.model.name}"

@@ -12,8 +12,9 @@ Importing this package does not start MPI. Reading order:
 """
 
 from distmat.comm import failure as _failure
+from distmat.comm.agreement import CommunicationError
 from distmat.comm.communicator import Communicator
-from distmat.comm.simulated import CommunicationError, simulate
+from distmat.comm.simulated import simulate
 from distmat.comm.tracing import trace
 from distmat.comm.world import world
 from distmat.distribution import CIRC, MC, MD, MR, PAIRS, STAR, VC, VR, Dist

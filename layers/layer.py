@@ -155,6 +155,10 @@ class Layer(Declared):
         """Change this copy's parents for better ones, and return any layers that this adds."""
         return []
 
+    def classes_to_encode(self, input_dims: Sequence[Dims]) -> int:
+        """If the second input is a class's number, and is wanted one-hot: over how many classes."""
+        return 0
+
     def setup_dims(self) -> Dims | list[Dims]:
         """Check `input_dims`, and return the output's dims. By default all are the same.
 

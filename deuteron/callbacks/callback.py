@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from deuteron.engine.step import Hooks
 from operators.arguments import Declared, Names, unknown
@@ -22,6 +22,9 @@ class Callback(Declared):
     The two that take a `Sweep` are recorded into the step as a layer's code is, and so are part
     of `Model.train_step` too.
     """
+
+    steers_training: ClassVar[bool] = False
+    """Whether training would go otherwise without it. A checkpoint's model keeps such callbacks."""
 
     def setup(self, run: Run) -> None:
         """The model is set up, and nothing has run yet."""

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
-import re
+import sys
 import time
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from deuteron import termination
 from deuteron.callbacks.callback import Callback
 from distmat.comm.verdict import failing_together
+from operators.arguments import checked_count
 
 if TYPE_CHECKING:
     from deuteron.trainer import Run
 
 
 class CallbackCheckpoint(Callback):
-    """Saves to `<checkpoint_dir>/<trainer>/step-<s>` at each multiple of a period that is not 0.
+    """Saves into `<checkpoint_dir>/<trainer>`, and keeps the last `keep` there, or all for 0.
+
+    It saves at each multiple of a period that is not 0 (without any, after each epoch), and when
+    training ends. After a SIGTERM it saves at the next step, and exits with the status 143.
 
     At the start it resumes from the latest checkpoint there or in `restart_dir`, if that is ahead
     of the model, and `epochs` then counts those that were done before. Every checkpoint is written
@@ -31,45 +38,88 @@ class CallbackCheckpoint(Callback):
     per_rank_dir: str = ""
     ckpt_dist_epochs: int = 0
     ckpt_dist_steps: int = 0
+    keep: int = 2
 
     def setup(self, run: Run) -> None:
-        from deuteron import checkpoint
+        from deuteron.checkpoint import store
 
-        self._last_saved = time.monotonic()
-        with failing_together(comm := run.model.grid.comm):
-            folders = [
-                self._folder(run),
-                *[Path(self.restart_dir, run.trainer.name)] * bool(self.restart_dir),
-            ]
-            found = [
-                (int(match[1]), str(path))
-                for folder in folders
-                for path in folder.glob("step-*")
-                if (match := re.fullmatch(r"step-(\d+)", path.name))
-            ]
-        step, latest = comm.allgather_object(max(found, default=(0, "")))[0]
-        if step > run.step:
-            progress = checkpoint.restore(run.model, Path(latest))
-            run.progress, run.is_resumed = dataclasses.replace(run.progress, **progress), True
-            if run.is_root:
-                print(f"Resuming from {latest}, after {run.epoch} epoch(s)", flush=True)
+        checked_count(f"{self.label}: keep", self.keep, least=0)
+        self._folder = Path(self.checkpoint_dir, run.trainer.name).absolute()
+        self._step_periods = list(filter(None, [self.checkpoint_steps, self.ckpt_dist_steps]))
+        self._epoch_periods = list(filter(None, [self.checkpoint_epochs, self.ckpt_dist_epochs]))
+        has_period = bool(self._step_periods or self._epoch_periods or self.checkpoint_secs)
+        self._epoch_periods += [] if has_period else [1]
+        self._saves = (has_period or bool(self.checkpoint_dir)) and "train" in run.splits
+        self._is_terminated = False
+        if self._saves:
+            run.resources.enter_context(termination.deferred(self._note_termination))
+            store.check_writable(run.model.grid.comm, self._folder)
+        self._resume(run)
+        self._saved, self._saved_at = self._moment(run), time.monotonic()
 
     def on_resumable(self, run: Run) -> None:
+        is_due = any(run.step % period == 0 for period in self._step_periods)
+        if run.progress.samples_done == 0:
+            is_due |= any(run.epoch % period == 0 for period in self._epoch_periods)
+        self._consider(run, is_due)
+
+    def on_batch_evaluate_end(self, run: Run) -> None:
+        self._consider(run, is_due=False)
+
+    def on_train_end(self, run: Run) -> None:
+        self._consider(run, is_due=True)
+
+    def _consider(self, run: Run, is_due: bool) -> None:
+        """Clocks and signals differ between ranks, so all-reduce what they say."""
         from deuteron import checkpoint
 
-        if self._is_due(run):
-            folder = self._folder(run) / f"step-{run.step}"
-            checkpoint.save(run.model, folder, dataclasses.asdict(run.progress))
-            self._last_saved = time.monotonic()
+        if not self._saves:
+            return
+        is_time = 0 < self.checkpoint_secs <= time.monotonic() - self._saved_at
+        run.model.grid.comm.allreduce(votes := np.array([is_time, self._is_terminated], np.int64))
+        if (is_due or votes.any()) and self._moment(run) != self._saved:
+            checkpoint.save(run.model, self._folder, self.keep)
+            run.model.loaded_from.add(str(self._folder))
+            self._saved, self._saved_at = self._moment(run), time.monotonic()
+        if votes[1]:
+            if run.is_root:
+                notice = f"Stopped by SIGTERM after step {run.step}; resume from {self._folder}"
+                print(notice, file=sys.stderr, flush=True)
+            raise termination.Terminated
 
-    def _is_due(self, run: Run) -> bool:
-        periods = [(run.step, self.checkpoint_steps), (run.step, self.ckpt_dist_steps)]
-        if run.progress.samples_done == 0:
-            periods += [(run.epoch, self.checkpoint_epochs), (run.epoch, self.ckpt_dist_epochs)]
-        if any(period > 0 and count % period == 0 for count, period in periods):
-            return True
-        is_time = time.monotonic() - self._last_saved >= self.checkpoint_secs
-        return self.checkpoint_secs > 0 and run.model.grid.comm.allgather_object(is_time)[0]
+    def _resume(self, run: Run) -> None:
+        from deuteron.checkpoint import state
 
-    def _folder(self, run: Run) -> Path:
-        return Path(self.checkpoint_dir, run.trainer.name)
+        model, comm = run.model, run.model.grid.comm
+        with failing_together(comm):
+            folders = self._candidates(run) if run.is_root else []
+        manifests = {f: state.read_manifest(comm, f) for f in comm.allgather_object(folders)[0]}
+        if not manifests:
+            return
+        folder, found = max(manifests.items(), key=lambda item: item[1].steps)
+        if found.steps > run.step or found.steps == run.step == 0:
+            state.restore(model, folder, found)
+            run.is_resumed = True
+            if run.is_root:
+                print(f"Resuming from {folder}, after {run.step} step(s)", flush=True)
+        elif str(folder.parent) not in model.loaded_from:  # do not save over another model's
+            state.require_same_training(model, folder, found)
+        model.loaded_from.add(str(folder.parent))
+
+    def _candidates(self, run: Run) -> list[Path]:
+        from deuteron.checkpoint.store import latest
+
+        found = [latest(self._folder)] if self._saves or self.checkpoint_dir else []
+        if self.restart_dir:
+            restart = Path(self.restart_dir).absolute()
+            found.append(latest(restart / run.trainer.name) or latest(restart))
+            if not any(found) and restart != self._folder.parent:
+                warnings.warn(f"there is no checkpoint in {restart} to restart from", stacklevel=2)
+        return list(filter(None, found))
+
+    def _note_termination(self) -> None:
+        self._is_terminated = True
+
+    @staticmethod
+    def _moment(run: Run) -> tuple[int, bool]:
+        return run.step, run.progress.validation_is_due

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class _Schedule(Callback):
     """Acts on the optimizers of the named `weights`, or of all."""
 
+    steers_training = True
+
     weights: Names = ()
 
     def setup(self, run: Run) -> None:

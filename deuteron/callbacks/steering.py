@@ -58,6 +58,8 @@ class CallbackClipGradientNorm(Callback):
 class CallbackEarlyStopping(Callback):
     """Ends training after `patience` + 1 validations without a new lowest objective."""
 
+    steers_training = True
+
     patience: int = 0
 
     def on_validation_end(self, run: Run) -> None:
@@ -69,6 +71,8 @@ class CallbackEarlyStopping(Callback):
 
 class CallbackSetWeightsValue(Callback):
     """Fills the named weights with `value`, just before training step `step`, counted from 0."""
+
+    steers_training = True
 
     weights: str
     value: float = 0.0

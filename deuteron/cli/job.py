@@ -15,6 +15,16 @@ from distmat import Communicator, world
 from distmat.comm.launcher import was_launched
 from distmat.grid import choose_default_shape, divisors
 
+_EXPECTED = (
+    ValueError,
+    TypeError,
+    OSError,
+    RuntimeError,
+    ImportError,
+    FloatingPointError,
+    MemoryError,
+)
+
 
 class UserError(Exception):
     """A fault in the command's input. It is told in a line, without a traceback."""
@@ -24,7 +34,7 @@ class UserError(Exception):
 def plain_errors() -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPointError) as error:
+    except _EXPECTED as error:
         raise UserError(str(error)) from error
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from deuteron import compat, shadowing
 from deuteron.cli.job import UserError, add_job_arguments, join_job
+from deuteron.termination import Terminated
 from distmat.comm.failure import abort
 
 
@@ -39,7 +40,7 @@ def execute(options: argparse.Namespace) -> int:
     try:
         runpy.run_path(str(script), run_name="__main__")
     except SystemExit as request:
-        if comm.size == 1 or request.code in (None, 0):
+        if comm.size == 1 or request.code in (None, 0) or isinstance(request, Terminated):
             raise
         if isinstance(request.code, int):
             abort(f"The script exited with status {request.code}.\n", request.code % 256 or 1)

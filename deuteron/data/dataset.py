@@ -6,10 +6,18 @@ import abc
 import contextlib
 import inspect
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from deuteron.data.labelled import Converted
+from deuteron.data.sample_by_sample import sample_by_sample
 from deuteron.files import replacing
+from operators.arguments import checked_count
+
+_FIELDS = {"sample": "samples", "label": "labels", "response": "responses"}
 
 
 class Sample:
@@ -45,6 +53,52 @@ class DistConvDataset(Dataset):
 
     rank = 0
     num_io_partitions = 1
+
+
+def is_dataset(data: Any) -> bool:
+    """Ours, or one like PyTorch's: it has a length and samples, and is no array or mapping."""
+    has_samples = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    return (
+        has_samples
+        and not hasattr(data, "shape")
+        and not isinstance(data, Mapping | tuple | list | str)
+    )
+
+
+def dataset_fields(dataset: Any) -> dict[str, Any]:
+    """Without `get_sample_dims`, the first sample tells the dims."""
+    if hasattr(dataset, "get_sample_dims"):
+        dims = _by_field(dataset.get_sample_dims())
+    else:
+        checked_count("the number of samples", len(dataset), least=1)
+        dims = {name: np.shape(array) for name, array in _by_field(dataset[0]).items()}
+    if not dims:
+        raise ValueError("its get_sample_dims() must return SampleDims with at least one field")
+
+    def read(index: int, part: int = 0, parts: int = 1) -> dict[str, Any]:
+        if in_parts:
+            dataset.rank, dataset.num_io_partitions = part, parts
+        return _by_field(dataset[index])
+
+    in_parts = isinstance(dataset, DistConvDataset)
+    fields = sample_by_sample(len(dataset), dims, read, in_parts)
+    if {"samples", "labels"} <= dims.keys() and np.prod(dims["samples"]) == np.prod(dims["labels"]):
+        shape = fields["samples"].shape[1:]
+        fields["label_reconstruction"] = Converted(fields["labels"], np.asarray, shape)
+    return fields
+
+
+def _by_field(sample: Any) -> dict[str, Any]:
+    """Of a Sample, a mapping, a tuple (sample, label[, response]), or one array."""
+    if isinstance(sample, Mapping):
+        return dict(sample)
+    if isinstance(sample, tuple):
+        return dict(zip(_FIELDS.values(), sample, strict=False))
+    if isinstance(sample, list) or hasattr(sample, "shape"):
+        return {"samples": sample}
+    return {
+        field: getattr(sample, name) for name, field in _FIELDS.items() if hasattr(sample, name)
+    }
 
 
 def construct_python_dataset_reader(

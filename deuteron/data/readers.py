@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from deuteron.data.dataset import DistConvDataset
+from deuteron.data.dataset import dataset_fields
 from deuteron.data.idx import read_labelled
 from deuteron.data.labelled import Converted
 from deuteron.data.sample_by_sample import sample_by_sample
@@ -21,7 +21,6 @@ from layers.naming import blaming
 from operators.arguments import unknown
 
 _ROLES = {"validation": "validate", "training": "train", "testing": "test"}
-_DATASET_FIELDS = {"sample": "samples", "label": "labels", "response": "responses"}
 
 
 def open_readers(message: Any, modules: UsersModules, seed: int) -> dict[Mode, Split]:
@@ -100,27 +99,7 @@ def _python_dataset(reader: Any, modules: UsersModules, seed: int) -> dict[str, 
             dataset = pickle.load(file)
         except (pickle.UnpicklingError, EOFError) as error:
             raise ValueError(f"{path} is not a whole pickled dataset ({error})") from None
-
-    def by_field(sample: Any) -> dict[str, Any]:
-        return {
-            f: getattr(sample, name) for name, f in _DATASET_FIELDS.items() if hasattr(sample, name)
-        }
-
-    dims = by_field(dataset.get_sample_dims())
-    if not dims:
-        raise ValueError("its get_sample_dims() must return SampleDims with at least one field")
-
-    def read(index: int, part: int = 0, parts: int = 1) -> dict[str, Any]:
-        if in_parts:
-            dataset.rank, dataset.num_io_partitions = part, parts
-        return by_field(dataset[index])
-
-    in_parts = isinstance(dataset, DistConvDataset)
-    fields = sample_by_sample(len(dataset), dims, read, in_parts)
-    if {"samples", "labels"} <= dims.keys() and np.prod(dims["samples"]) == np.prod(dims["labels"]):
-        shape = fields["samples"].shape[1:]
-        fields["label_reconstruction"] = Converted(fields["labels"], np.asarray, shape)
-    return fields
+    return dataset_fields(dataset)
 
 
 def _mnist(reader: Any, modules: UsersModules, seed: int) -> dict[str, Any]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deuteron.data import classes, streaming
+from deuteron.data.dataset import Dataset, dataset_fields, is_dataset
+from deuteron.data.mini_batch import MiniBatch
 from deuteron.data.shuffle import Shuffle
-from deuteron.engine.feed import Batch, by_position, field_shape, read_block
+from deuteron.data.streaming import Streamed, Windows, as_streamed
+from deuteron.engine.feed import by_position, field_shape
 from layers.naming import blaming
 from operators.arguments import unknown
 
@@ -25,7 +29,7 @@ class Split:
     ) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise TypeError("it must map each field to an array, as in {'samples': x, 'labels': y}")
-        self.fields = {name: by_position(name, field) for name, field in fields.items()}
+        self.fields = {n: as_streamed(by_position(n, field)) for n, field in fields.items()}
         shapes = {name: field_shape(name, field) for name, field in self.fields.items()}
         sizes = {name: shape[0] for name, shape in shapes.items()}
         if len(set(sizes.values())) > 1 or 0 in sizes.values():
@@ -33,54 +37,72 @@ class Split:
         self._size = max(sizes.values()) if samples is None else len(samples)
         self._samples, self._shuffles = samples, shuffles
         self.dims = {name: shape[1:] or (1,) for name, shape in shapes.items()}
-        self._shuffle: Shuffle | None = None
+        streamed = [field for field in self.fields.values() if isinstance(field, Streamed)]
+        self._streamed = [field for field in streamed if not field.is_small]
+        self._row_bytes = sum(field.row_bytes for field in self._streamed)
+        widest = max(self._streamed, key=lambda field: field.row_bytes, default=None)
+        for field in streamed:
+            field.align(widest.bounds if widest and not field.is_small else field.bounds)
+        self._order: Shuffle | Windows | None = None
 
     def __len__(self) -> int:
         return self._size
 
-    def batch(self, first: int, stop: int, shuffle_key: tuple[int, ...] | None) -> Batch:
+    def batch(self, first: int, stop: int, shuffle_key: tuple[int, ...] | None) -> MiniBatch:
         """The samples at these places of a pass. Nothing is read until a rank takes its part."""
-        if shuffle_key is None or not self._shuffles:
-            indices = np.arange(first, stop)
-        else:
-            if self._shuffle is None or self._shuffle.key != shuffle_key:
-                self._shuffle = Shuffle(self._size, shuffle_key)
-            indices = self._shuffle.samples(first, stop)
+        order = self._order_of(shuffle_key if self._shuffles else None)
+        indices = np.arange(first, stop) if order is None else order.samples(first, stop)
         indices = indices if self._samples is None else self._samples[indices]
-        for field in self.fields.values():  # one that holds the last mini-batch's samples
-            getattr(field, "release", lambda: None)()
-        return {name: _Rows(field, indices, self.dims[name]) for name, field in self.fields.items()}
+        chunks = order.chunks(first, stop) if isinstance(order, Windows) else None
 
+        def forget_earlier_samples() -> None:
+            for field in self.fields.values():
+                getattr(field, "release", lambda: None)()
+            for field in self._streamed if chunks else ():
+                field.hold(*chunks or ())
 
-class _Rows:
-    """Some rows of a field, read when sliced."""
+        return MiniBatch(self.fields, self.dims, indices, forget_earlier_samples)
 
-    dtype = None
-
-    def __init__(self, field: Any, indices: NDArray[Any], dims: tuple[int, ...]) -> None:
-        self._field, self._indices, self.shape = field, indices, (len(indices), *dims)
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, part: slice) -> Any:
-        return self._read(part, lambda rows: self._field[rows])
-
-    def read_block(self, part: slice, dims: tuple[int, ...], block: tuple[slice, ...]) -> Any:
-        return self._read(part, lambda rows: read_block(self._field, rows, dims, block))
-
-    def _read(self, part: slice, read: Callable[[Any], Any]) -> Any:
-        if isinstance(self._field, np.ndarray):
-            return read(self._indices[part])
-        # Files such as HDF5 take their indices in ascending order only.
-        ascending, places = np.unique(self._indices[part], return_inverse=True)
+    def batches(
+        self, start: int, size: int, shuffle_key: tuple[int, ...] | None
+    ) -> Generator[MiniBatch]:
+        """Those of a pass, from the place `start` on. Each one can start reading the next."""
+        firsts, looks_ahead = range(start, self._size, size), True
+        made = (self.batch(first, min(first + size, self._size), shuffle_key) for first in firsts)
+        batch = next(made, None)
         try:
-            return np.asarray(read(ascending))[places]
-        except (TypeError, AttributeError):  # it takes slices only
-            return np.concatenate([read(slice(k, k + 1)) for k in ascending.tolist()])[places]
+            while batch is not None:
+                following = next(made, None)
+                batch.reads.wait()
+                looks_ahead &= not batch.reads.has_failed_ahead
+                if looks_ahead and following is not None and following.size == size:
+                    batch.following = following
+                yield batch
+                batch = following
+        finally:  # no user's code runs once the pass is over
+            if batch is not None and batch.following is not None:
+                batch.following.reads.wait()
+            for field in self._streamed if self._is_large else ():
+                field.hold((), ())
+
+    @property
+    def _is_large(self) -> bool:
+        return self._samples is None and self._size * self._row_bytes > streaming.WINDOW_BYTES
+
+    def _order_of(self, key: tuple[int, ...] | None) -> Shuffle | Windows | None:
+        if key is None and not self._is_large:
+            return None
+        if self._order is None or self._order.key != key:
+            if self._is_large:
+                self._order = Windows(self._streamed[0].bounds, self._row_bytes, key)
+            else:
+                self._order = Shuffle(self._size, key or ())
+        return self._order
 
 
-def as_splits(data: Any) -> dict[Mode, Split]:
+def as_splits(data: Any, data_info: dict[str, Any] | None = None) -> dict[Mode, Split]:
+    """A Dataset alone is for training. The names of text labels go into `data_info`."""
+    data = {"train": data} if isinstance(data, Dataset) else data
     if not isinstance(data, Mapping) or not data:
         raise TypeError(
             'the data must map "train", "validate" or "test" to its fields, as in '
@@ -89,8 +111,23 @@ def as_splits(data: Any) -> dict[Mode, Split]:
     for mode in data:
         if mode not in MODES:
             raise ValueError(unknown("part of the data", mode, MODES))
+    parts = {mode: data[mode] for mode in MODES if mode in data}
+    _number_classes(parts, {} if data_info is None else data_info)
     splits = {}
-    for mode in (mode for mode in MODES if mode in data):
+    for mode, part in parts.items():
         with blaming(f'the "{mode}" data'):
-            splits[mode] = data[mode] if isinstance(data[mode], Split) else Split(data[mode])
+            fields = dataset_fields(part) if is_dataset(part) else part
+            splits[mode] = part if isinstance(part, Split) else Split(fields)
     return splits
+
+
+def _number_classes(parts: dict[Mode, Any], data_info: dict[str, Any]) -> None:
+    labels = {
+        mode: by_position(classes.FIELD, part[classes.FIELD])
+        for mode, part in parts.items()
+        if isinstance(part, Mapping) and classes.FIELD in part
+    }
+    if texts := {mode: field for mode, field in labels.items() if classes.is_text(field)}:
+        names = data_info["classes"] = classes.class_names(texts, data_info.get("classes"))
+        for mode, field in texts.items():
+            parts[mode] = {**parts[mode], classes.FIELD: classes.numbered(field, names)}

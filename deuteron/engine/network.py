@@ -24,6 +24,7 @@ from layers.graph import after_dependencies, dependencies
 from layers.layer import LAYOUTS, Dims, Form
 from layers.naming import blaming
 from layers.strategy import Blocked
+from layers.transform.one_hot import ClassLabels
 from operators.arguments import unknown
 
 Named = TypeVar("Named", Layer, Weights, BaseMetric)
@@ -34,6 +35,14 @@ class Source(NamedTuple):
 
     layer: Layer
     output: int
+
+
+class Blueprint(NamedTuple):
+    """The graph as the user had it at setup, without initial values: what a checkpoint stores."""
+
+    layers: list[Layer]
+    objective: ObjectiveFunction
+    metrics: list[Metric]
 
 
 class Network:
@@ -60,20 +69,17 @@ class Network:
         self._copies = _private_copies(originals)
         self.users_layers: list[Layer] = [self._copies[layer] for layer in originals]
         self.layers: list[Layer] = []
+        self.sources: dict[Layer, list[Source]] = {}
+        self._one_hots: dict[tuple[Source, int], Layer] = {}
+        rewritten: list[Layer] = []
         for layer in self.users_layers:
             if one_dtype:
                 layer.forget_datatypes()
             with blaming(layer.label):
-                self.layers += [*layer.rewrite(), layer]
-        self.sources = {
-            layer: list(map(Source, layer.parents, layer.parent_outputs)) for layer in self.layers
-        }
-        for layer in self.layers:
+                rewritten += [*layer.rewrite(), layer]
+        for layer in rewritten:
             with blaming(layer.label):
-                if isinstance(layer, Input):
-                    layer.take_dims(input_dims)
-                dims = [parent.output_dims[output] for parent, output in self.sources[layer]]
-                layer.setup(dims, grid, dtype)
+                self._add(layer)
         self.weights = list(dict.fromkeys(w for layer in self.layers for w in layer.weights))
         self.origins = self._origins(originals)
         for weights in self.weights:
@@ -86,6 +92,7 @@ class Network:
         by_name("metrics", all_metrics, reserved="objective")
         self.reported = reported_layers(self.terms, self.metrics)
         self.l2_scales = self._l2_scales(objective)
+        self.blueprint = _blueprint(originals, objective, metrics)
 
     def find(self, layer_or_name: Layer | str) -> Layer:
         """The private copy of one of the user's layers."""
@@ -120,6 +127,21 @@ class Network:
     def needed_for(self, targets: Iterable[Layer]) -> list[Layer]:
         needed = set(after_dependencies(targets, lambda layer: layer.parents))
         return [layer for layer in self.layers if layer in needed]
+
+    def _add(self, layer: Layer) -> None:
+        if isinstance(layer, Input):
+            layer.take_dims(self.input_dims)
+        sources = list(map(Source, layer.parents, layer.parent_outputs))
+        dims = [parent.output_dims[output] for parent, output in sources]
+        if count := layer.classes_to_encode(dims):
+            if (sources[1], count) not in self._one_hots:
+                encoder = self._one_hots[sources[1], count] = ClassLabels.before(layer, count)
+                self._add(encoder)
+            layer.parents[1], layer.parent_outputs[1] = self._one_hots[sources[1], count], 0
+            sources[1], dims[1] = Source(layer.parents[1], 0), (count,)
+        layer.setup(dims, self.grid, self.dtype)
+        self.layers.append(layer)
+        self.sources[layer] = sources
 
     def _origins(self, originals: Sequence[Layer]) -> list[Any]:
         """What each of `weights` is to the user: a Weights object, or a layer and a place in it.
@@ -186,6 +208,23 @@ def _private_copies(originals: Sequence[Layer]) -> dict[Any, Any]:
         layer.weights = [copies[weights] for weights in original.weights]
         layer.hint_layer = copies.get(original.hint_layer)
     return copies
+
+
+def _blueprint(
+    originals: Sequence[Layer], objective: ObjectiveFunction, metrics: Sequence[Metric]
+) -> Blueprint:
+    copies = _private_copies(originals)
+    for part in copies.values():
+        if isinstance(part, Weights):
+            part.initializer = None
+    terms = [
+        LayerTerm(copies[term.layer], term.scale)
+        if isinstance(term, LayerTerm)
+        else L2WeightRegularization([copies[w] for w in term.weights], term.scale)
+        for term in objective.terms
+    ]
+    reported = [Metric(copies[metric.layer], metric.name, metric.unit) for metric in metrics]
+    return Blueprint([copies[layer] for layer in originals], ObjectiveFunction(terms), reported)
 
 
 def by_name(what: str, objects: Sequence[Named], reserved: str | None = None) -> dict[str, Named]:

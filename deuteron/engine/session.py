@@ -8,11 +8,13 @@ from functools import cache
 import numpy as np
 
 import dnnlib
+from deuteron.engine.diagnosis import first_fault
 from deuteron.engine.feed import Batch, count_samples
 from deuteron.engine.network import Network
 from deuteron.engine.step import (
     Hooks,
     Machinery,
+    NanLoss,
     Purpose,
     Results,
     Step,
@@ -115,6 +117,8 @@ class Session:
                 self.record(kind)
         step = self.record(kind)
         step.load(batch, first)
+        if read_ahead := getattr(batch, "read_ahead", None):
+            read_ahead()
         self._step_number[()] = self.steps_done + (turn << 36)
         updated = self.optimizers.values() if kind.purpose == "train" else ()
         for state in updated:
@@ -124,6 +128,19 @@ class Session:
         for state in updated:
             state.steps += 1
         return results
+
+    def train(self, kind: StepKind, batch: Batch) -> Results:
+        """`run`, but a loss that is NaN raises an error instead of ruining the weights."""
+        self._machinery.stops_at_nan[()] = True
+        try:
+            return self.run(kind, batch)
+        except NanLoss:
+            fault = first_fault(self._machinery, batch, kind.batch_size)
+            raise FloatingPointError(
+                f"the loss is NaN in training step {self.steps_done + 1}: {fault}"
+            ) from None
+        finally:
+            self._machinery.stops_at_nan[()] = False
 
     def statistics(self, totals: Array, batch_size: int) -> dict[str, float]:
         """The objective and each metric, as means over the mini-batch."""

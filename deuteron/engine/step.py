@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 import dnnlib
 from deuteron.engine.feed import Batch, Inlet
@@ -17,7 +21,7 @@ from distmat import DistMatrix
 from dnnlib import Backend
 from dnnlib.placeholder import Array
 from dnnlib.recording.placement import Arena
-from dnnlib.recording.program import Program
+from dnnlib.recording.program import Plan, Program
 from dnnlib.recording.tape import Recording, labelled, without_collection
 from layers import Layer, Weights
 from layers.layer import StepContext
@@ -61,6 +65,17 @@ class Machinery:
     optimizers: Mapping[Weights, OptimizerState]
     arena: Arena
     hooks: Hooks = field(default_factory=Hooks)
+    stops_at_nan: Array = field(default_factory=lambda: np.zeros((), bool))
+
+
+class NanLoss(FloatingPointError):
+    """Raised on all ranks between the forward pass and backprop, so before any update."""
+
+
+@dnnlib.kernel
+def _stop_at_nan(sums: Array, is_wanted: Array) -> None:
+    if is_wanted and math.isnan(sum(sums.tolist())):
+        raise NanLoss
 
 
 def targets(network: Network, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Layer]:
@@ -75,6 +90,11 @@ class Step:
     def __init__(self, machinery: Machinery, kind: StepKind) -> None:
         self.machinery, self.kind = machinery, kind
 
+    @property
+    def nbytes(self) -> int:
+        """Of its temporaries, as far as that is known beforehand."""
+        return 0
+
     def load(self, batch: Batch, first: int) -> None:
         with dnnlib.using(self.machinery.backend):
             self._sweep = self._new_sweep()
@@ -84,6 +104,11 @@ class Step:
     def run(self) -> Results:
         with dnnlib.using(self.machinery.backend):
             return self._perform(self._sweep)
+
+    @property
+    def outputs(self) -> dict[Layer, list[DistMatrix]]:
+        """Of all layers. Only this base class keeps them."""
+        return self._sweep.outputs
 
     def _new_sweep(self) -> Sweep:
         shared, (purpose, batch_size, outputs, training, _) = self.machinery, self.kind
@@ -98,6 +123,8 @@ class Step:
         for hook in self.machinery.hooks.forward if purpose != "gradients" else ():
             hook(sweep)
         totals = None if purpose == "predict" else sweep.totals()
+        if purpose == "train" and totals is not None and (count := len(sweep.network.terms)):
+            _stop_at_nan(totals[0, :count], self.machinery.stops_at_nan)
         gradients = self._train(sweep) if purpose == "train" else {}
         if purpose == "gradients":
             sweep.backward(sweep.gradients.__setitem__)
@@ -145,12 +172,21 @@ class RecordedStep(Step):
         self._replay()
         return self._results
 
-    def _bind(self) -> Program:
-        fed, (totals, outputs, gradients) = self._sweep.fed, self._results
+    @cached_property
+    def plan(self) -> Plan:
+        totals, outputs, gradients = self._results
         kept = [matrix.local for matrix in itertools.chain(*outputs.values(), gradients.values())]
         kept += [] if totals is None else [totals]
-        inputs = [matrix.local for matrix in fed.values()]
-        program = Program(self.recording, inputs, kept, self.machinery.arena)
+        with without_collection():
+            return Plan(self.recording, [m.local for m in self._sweep.fed.values()], kept)
+
+    @property
+    def nbytes(self) -> int:
+        return self.plan.nbytes
+
+    def _bind(self) -> Program:
+        fed, (totals, outputs, gradients) = self._sweep.fed, self._results
+        program = Program(self.plan, self.machinery.arena)
 
         def real(matrix: DistMatrix) -> DistMatrix:
             return matrix.with_local(program.array(matrix.local))

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from deuteron.callbacks import Callback
 from deuteron.compat.options import refuse_amp
 from deuteron.engine.network import by_name
 from deuteron.model import Model
-from deuteron.objective import LayerTerm, Metric, ObjectiveFunction, PythonMetric, reported_layers
+from deuteron.objective import (
+    BaseMetric,
+    LayerTerm,
+    Metric,
+    ObjectiveFunction,
+    PythonMetric,
+    reported_layers,
+)
 from deuteron.optimizers import Optimizer
 from deuteron.proto import messages
 from deuteron.trainer import Trainer
@@ -36,17 +44,26 @@ def _model(model: Model) -> Any:
     layers = after_dependencies(
         [*model.layers, *reported_layers(objective.layer_terms, model.metrics)]
     )
-    weights = list(dict.fromkeys([*(w for layer in layers for w in layer.weights), *model.weights]))
+    message = graph_message(layers, objective, model.metrics, model.weights)
+    message.name, message.num_epochs = model.name, model.epochs
+    message.callback.extend(map(to_proto, as_list(model.callbacks)))
+    return message
+
+
+def graph_message(
+    layers: Sequence[Layer],
+    objective: ObjectiveFunction,
+    metrics: Sequence[BaseMetric],
+    other_weights: Sequence[Weights] = (),
+) -> Any:
+    weights = list(dict.fromkeys([*(w for layer in layers for w in layer.weights), *other_weights]))
     known = by_name("layers", layers)
     by_name("weights", weights)
     message = messages.Model(
-        name=model.name,
-        num_epochs=model.epochs,
         layer=map(to_proto, layers),
         weights=map(to_proto, weights),
         objective_function=_objective(objective),
-        metric=map(to_proto, model.metrics),
-        callback=map(to_proto, as_list(model.callbacks)),
+        metric=map(to_proto, metrics),
     )
     for layer in message.layer:  # a child that was attached later is not part of the model
         layer.children[:] = [name for name in layer.children if name in known]

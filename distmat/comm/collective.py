@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from dnnlib.backend import Task
 from dnnlib.maps import Reduction
 from dnnlib.placeholder import Array
+from dnnlib.recording.tape import current_label
 
 if TYPE_CHECKING:
     from distmat.comm.communicator import Communicator
@@ -30,6 +31,7 @@ class Collective:
     recv_counts: tuple[int, ...] = ()
     source: int | None = None  # the root of a broadcast, or the sender in a sendrecv
     destination: int | None = None
+    label: str = field(default_factory=current_label)  # such as the name of a layer
 
     def traffic(self, send: Array, recv: Array) -> tuple[int, int]:
         """Bytes sent to and received from other ranks, by a bandwidth-optimal algorithm."""

@@ -16,7 +16,7 @@ from dnnlib.maps import REDUCTIONS, Reduction
 from dnnlib.memory import check_writable
 from dnnlib.placeholder import Array
 from dnnlib.primitive import Kernel
-from dnnlib.recording.tape import active_recording, current_label
+from dnnlib.recording.tape import active_recording
 
 T = TypeVar("T")
 
@@ -154,7 +154,7 @@ def _post(
             dnnlib.copy(send, recv)
         return Request()
     request = None if wait else Request((send, recv))
-    _start(collective, None if in_place else send, recv, request, current_label())
+    _start(collective, None if in_place else send, recv, request)
     return request or Request()
 
 
@@ -164,13 +164,12 @@ def _flat(array: Array) -> Array:
     return array.reshape(-1, order="A")
 
 
-def _bind(
-    collective: Collective, send: Array | None, recv: Array, request: Request | None, label: str
-) -> Task:
+def _bind(collective: Collective, send: Array | None, recv: Array, request: Request | None) -> Task:
     send = recv if send is None else send
     comm = collective.comm
     binding: Binding = comm.transport.bind(collective, send, recv)
-    event = Event(collective.op, comm.name, comm.size, *collective.traffic(send, recv), label)
+    traffic = collective.traffic(send, recv)
+    event = Event(collective.op, comm.name, comm.size, *traffic, collective.label)
 
     def task() -> None:
         for trace in active_traces.get():

@@ -6,13 +6,16 @@ import atexit
 import os
 import signal
 import threading
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 from distmat.comm import failure
+from distmat.comm.agreement import CommunicationError, Intent, intent_of, mismatch, object_intent
 from distmat.comm.collective import Binding, Collective
 from distmat.comm.communicator import Communicator
 from distmat.comm.launcher import LOCAL_TRANSPORTS, announced_job, mpi_library
+from distmat.comm.waits import Wait
 from dnnlib.backend import Task
 from dnnlib.placeholder import Array
 from dnnlib.threads import share_cores, usable_cores
@@ -24,6 +27,7 @@ if (_job := announced_job()) and _job.on_one_node:
 from mpi4py import MPI
 
 from distmat.comm.mpi_calls import mpi_calls
+from distmat.comm.watch import Watchdog
 
 
 class MpiTransport:
@@ -31,31 +35,60 @@ class MpiTransport:
 
     Each is made by its members alone at their first collective, so making a grid sends nothing.
     Ours never mix their messages with the user's own on `COMM_WORLD`.
+
+    With `DEUTERON_CHECK=1`, the members first compare what each is about to do, as simulated
+    ranks always do. That costs a blocking all-gather for each collective.
     """
 
     def __init__(self) -> None:
         self._comms: dict[tuple[int, ...], MPI.Intracomm] = {}
-
-    def _mpi_comm(self, comm: Communicator) -> MPI.Intracomm:
-        if comm.members not in self._comms:
-            group = _world_group().Incl(comm.members)
-            self._comms[comm.members] = MPI.COMM_WORLD.Create_group(group, tag=failure.TAG - 1)
-            group.Free()
-        return self._comms[comm.members]
+        self._checks = os.environ.get("DEUTERON_CHECK", "0") not in ("", "0")
+        self.watchdog = Watchdog()
 
     def allgather_object(self, comm: Communicator, value: Any) -> list[Any]:
-        return self._mpi_comm(comm).allgather(value)
+        wait, enter = self._door(comm, object_intent())
+        return self.watchdog.during(
+            wait, enter(), partial(self._comms[comm.members].allgather, value)
+        )
 
     def bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
-        comm, calls = self._mpi_comm(collective.comm), mpi_calls(collective, send, recv)
+        wait, enter = self._door(collective.comm, intent_of(collective, send, recv))
+        comm, calls = self._comms[collective.comm.members], mpi_calls(collective, send, recv)
         starters = [partial(getattr(comm, f"I{name.lower()}"), *args) for name, args in calls]
+        during = self.watchdog.during
 
         def start() -> Task:
-            return partial(MPI.Request.Waitall, [begin() for begin in starters])
+            number, requests = enter(), [begin() for begin in starters]
+            return partial(during, wait, number, partial(MPI.Request.Waitall, requests))
 
         if len(calls) == 1 and calls[0].name not in ("Send", "Recv"):  # blocking calls are faster
-            return Binding(partial(getattr(comm, calls[0].name), *calls[0].arguments), start)
+            call = partial(getattr(comm, calls[0].name), *calls[0].arguments)
+            return Binding(lambda: during(wait, enter(), call), start)
         return Binding(lambda: start()(), start)
+
+    def _door(self, comm: Communicator, intent: Intent) -> tuple[Wait, Callable[[], int]]:
+        """The collective as the watchdog knows it, and what to call before each use of it."""
+        wait = Wait(intent.what, intent.label, comm.name, comm.members, hash(comm.members))
+        if comm.members not in self._comms:
+            self._create(wait)
+
+        def enter_checked() -> int:
+            number, exchange = self.watchdog.enter(wait), self._comms[comm.members].allgather
+            intents = self.watchdog.during(wait, number, partial(exchange, intent))
+            if complaint := mismatch(comm.name, comm.members, intents):
+                raise CommunicationError(complaint)
+            return number
+
+        return wait, enter_checked if self._checks else partial(self.watchdog.enter, wait)
+
+    def _create(self, first_use: Wait) -> None:
+        group, wait = (
+            _world_group().Incl(first_use.members),
+            first_use._replace(what="the first collective"),
+        )
+        create = partial(MPI.COMM_WORLD.Create_group, group, tag=failure.TAG - 1)
+        self._comms[wait.members] = self.watchdog.during(wait, self.watchdog.enter(wait), create)
+        group.Free()
 
 
 @cache
@@ -78,6 +111,7 @@ def start() -> Communicator:
             f"{job.size}` or this environment's own mpiexec; or, to use the system's MPI, "
             "`pip uninstall mpich`."
         )
+    transport = MpiTransport()
     if size > 1:
         failure.install()
         failure.unlink_shared_memory()
@@ -86,7 +120,8 @@ def start() -> Communicator:
         node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
         share_cores(node.allgather(usable_cores()))
         node.Free()
-    return Communicator(MpiTransport(), tuple(range(size)), MPI.COMM_WORLD.Get_rank())
+        transport.watchdog.start()
+    return Communicator(transport, tuple(range(size)), MPI.COMM_WORLD.Get_rank())
 
 
 def wrap(comm: MPI.Intracomm) -> Communicator:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
-import itertools
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from distmat.comm.agreement import CommunicationError, Intent, intent_of, mismatch, object_intent
 from distmat.comm.collective import Binding, Collective, pieces
 from distmat.comm.communicator import Communicator
 from distmat.comm.world import become
@@ -26,10 +26,6 @@ from dnnlib.maps import REDUCTIONS
 from dnnlib.placeholder import Array
 
 T = TypeVar("T")
-
-
-class CommunicationError(RuntimeError):
-    """Ranks entered different collectives, or wait for one that will never arrive."""
 
 
 class _Cancelled(BaseException):
@@ -49,21 +45,10 @@ def simulate(size: int, work: Callable[[Communicator], T]) -> list[T]:
 class _Part(NamedTuple):
     """What one member brings to a collective. Without `collective`, `send` is a Python value."""
 
+    intent: Intent
     collective: Collective | None
     send: Any
     recv: Any
-
-    def describe(self) -> str:
-        """All that members must agree on."""
-        if (c := self.collective) is None:
-            return "allgather_object"
-        agreed = {
-            "allreduce": f"{c.reduction}, {self.recv.size} entries",
-            "reduce_scatter": f"counts {c.send_counts}",
-            "allgather": f"counts {c.recv_counts}",
-            "broadcast": f"root {c.source}, {self.recv.size} entries",
-        }
-        return f"{c.op}({', '.join(filter(None, [agreed.get(c.op), str(self.recv.dtype)]))})"
 
 
 @dataclass
@@ -128,14 +113,16 @@ class _Simulation:
         return [results[rank] for rank in range(self._size)]
 
     def bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
+        part = _Part(intent_of(collective, send, recv), collective, send, recv)
+
         def start() -> Task:
-            return self._enter(collective.comm, _Part(collective, send, recv))
+            return self._enter(collective.comm, part)
 
         return Binding(lambda: start()(), start)
 
     def allgather_object(self, comm: Communicator, value: Any) -> list[Any]:
         values: list[Any] = []
-        self._enter(comm, _Part(None, value, values))()
+        self._enter(comm, _Part(object_intent(), None, value, values))()
         return values
 
     def _enter(self, comm: Communicator, part: _Part) -> Task:
@@ -152,7 +139,9 @@ class _Simulation:
         if meeting.is_complete:
             del self._meetings[key]
             parts = [meeting.parts[rank] for rank in range(comm.size)]
-            meeting.failure = _mismatch(comm, parts) or _deliver(parts)
+            meeting.failure = mismatch(comm.name, comm.members, [part.intent for part in parts])
+            if not meeting.failure:
+                _deliver(parts)
         return functools.partial(self._wait, me, meeting)
 
     def _wait(self, me: int, meeting: _Meeting) -> None:
@@ -183,27 +172,19 @@ class _Simulation:
             if meeting := self._waiting.get(rank):
                 members = meeting.comm.members
                 absent = [m for index, m in enumerate(members) if index not in meeting.parts]
-                what = meeting.parts[members.index(rank)].describe()
+                what = meeting.parts[members.index(rank)].intent
                 state = f"waits in {what} on {meeting.comm.name} for ranks {absent}"
             lines.append(f"  rank {rank} {state}")
         return "\n".join(lines)
 
 
-def _mismatch(comm: Communicator, parts: list[_Part]) -> str | None:
-    described = [part.describe() for part in parts]
-    if len(set(described)) == 1:
-        return None
-    lines = [f"  rank {m} entered {what}" for m, what in zip(comm.members, described, strict=True)]
-    return "\n".join([f"ranks entered different collectives on {comm.name}:", *lines])
-
-
-def _deliver(parts: list[_Part]) -> str | None:
-    """What each collective means. Returns a complaint if sizes do not match up."""
+def _deliver(parts: list[_Part]) -> None:
+    """What each collective means."""
     sends, first = [part.send for part in parts], parts[0].collective
     if first is None:
         for part in parts:
             part.recv.extend(copy.deepcopy(sends))
-        return None
+        return
     collectives = [part.collective or first for part in parts]
     if first.reduction is not None:
         with np.errstate(all="ignore"):
@@ -216,17 +197,9 @@ def _deliver(parts: list[_Part]) -> str | None:
         case "allgather":
             results = [np.concatenate(sends)] * len(parts)
         case "alltoall":
-            for (p, sender), (q, receiver) in itertools.product(enumerate(collectives), repeat=2):
-                if sender.send_counts[q] != receiver.recv_counts[p]:
-                    return f"members {p} and {q} of an alltoall disagree on a count"
             sent = [pieces(s, c.send_counts) for s, c in zip(sends, collectives, strict=True)]
             results = [np.concatenate(column) for column in zip(*sent, strict=True)]
         case _:
             results = [sends[c.source or 0] for c in collectives]
-            for q, c in enumerate(collectives):
-                partner = collectives[c.source or 0].destination
-                if partner not in (None, q) or results[q].size != parts[q].recv.size:
-                    return f"member {q} of a sendrecv is not sent what it expects from {c.source}"
     for part, result in zip(parts, results, strict=True):
         part.recv[...] = result
-    return None

@@ -75,13 +75,25 @@ def _compile_cached(module: types.ModuleType, source: str, folder: Path) -> Any:
             with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
                 draft.write(source)
             os.replace(draft.name, file)
+        # Numba would load damaged machine code, and run it.
+        stored, seal = folder / "__pycache__", folder / "checksum"
+        before = _checksum(stored)
+        if not seal.exists() or seal.read_bytes() != before:
+            shutil.rmtree(stored, ignore_errors=True)
+            before = b""
         try:
-            return _compile(module, source, str(file), cached=True)
+            compiled = _compile(module, source, str(file), cached=True)
         except numba.core.errors.NumbaError:
             raise
-        except Exception:  # a damaged cache file can fail in any way
-            shutil.rmtree(folder / "__pycache__", ignore_errors=True)
+        except Exception:  # a cache that is somewhere else, by NUMBA_CACHE_DIR, is not sealed
             return _compile(module, source, str(file), cached=False)
+        if (after := _checksum(stored)) != before:
+            seal.write_bytes(after)
+        return compiled
+
+
+def _checksum(folder: Path) -> bytes:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(folder.glob("*"))))).digest()
 
 
 def _compile(module: types.ModuleType, source: str, file: str, cached: bool) -> Any:

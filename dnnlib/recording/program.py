@@ -15,21 +15,17 @@ from dnnlib.recording.placement import Arena, place
 from dnnlib.recording.tape import Recording
 
 
-class Program:
-    """Calling it replays the recording, and allocates nothing.
+class Plan:
+    """A recording after all passes, with a place for each temporary. It allocates nothing.
 
-    The caller fills the `inputs` before each replay and reads the `outputs` after it, both
-    through `array`. Every other temporary lives only as long as the calls need it.
+    The `inputs` and `outputs` are for the caller. Every other temporary lives only as long as the
+    calls need it, and together they take `nbytes`.
     """
 
     def __init__(
-        self,
-        recording: Recording,
-        inputs: Iterable[Array] = (),
-        outputs: Iterable[Array] = (),
-        arena: Arena | None = None,
+        self, recording: Recording, inputs: Iterable[Array] = (), outputs: Iterable[Array] = ()
     ) -> None:
-        self._aliases = aliases = passes.Aliases()
+        self.aliases = aliases = passes.Aliases()
         inputs = [recording.adopt(array) for array in inputs]
         keep = inputs + [recording.adopt(array) for array in outputs]
 
@@ -43,7 +39,17 @@ class Program:
         table = passes.lifetimes(self.calls, map(aliases.resolve, keep))
         for array in inputs:
             table[array.buffer].first = -1
-        self._offsets, self.nbytes = place(table)
+        self.offsets, self.nbytes = place(table)
+
+
+class Program:
+    """Calling it replays a plan, and allocates nothing.
+
+    The caller fills the inputs before each replay and reads the outputs after it, through `array`.
+    """
+
+    def __init__(self, plan: Plan, arena: Arena | None = None) -> None:
+        self._plan, self.calls, self.nbytes = plan, plan.calls, plan.nbytes
         self._memory = (arena or Arena()).reserve(self.nbytes)
         self._tasks = [
             call.kernel.prepare(call.with_arrays(self.array).arguments, call.backend)
@@ -62,10 +68,10 @@ class Program:
         """The real array that a placeholder of the recording stands for."""
         if not isinstance(placeholder, Placeholder):
             return placeholder
-        view = self._aliases.resolve(placeholder)
+        view = self._plan.aliases.resolve(placeholder)
         if view.size == 0:
             return np.empty(view.shape, view.dtype, order="F")
         memory, start = view.buffer.storage, 0
         if memory is None:
-            memory, start = self._memory, self._offsets[view.buffer]
+            memory, start = self._memory, self._plan.offsets[view.buffer]
         return np.ndarray(view.shape, view.dtype, memory, start + view.offset, view.strides)

@@ -9,11 +9,11 @@ import numpy as np
 from distmat import DistMatrix, entrywise_map, reduce
 from dnnlib import fn
 from layers.layer import Matrices
-from layers.loss.loss import Loss
+from layers.loss.loss import ClassLoss
 from layers.tensors import global_indices
 
 
-class _Accuracy(Loss):
+class _Accuracy(ClassLoss):
     differentiable = False
 
     def _argmax(self, x: DistMatrix, floor: float) -> DistMatrix:

@@ -10,12 +10,12 @@ from distmat import DistTensor, copy, entrywise_map, partial_sums
 from dnnlib import fn
 from layers.activations.softmax import LogSoftmax, Softmax
 from layers.layer import Dims, Layer, Matrices
-from layers.loss.loss import Loss
+from layers.loss.loss import ClassLoss
 from layers.tensors import as_tensor
 from layers.whole_samples import require_dims
 
 
-class CrossEntropy(Loss):
+class CrossEntropy(ClassLoss):
     """y = −Σᵢ tᵢ · ln xᵢ over the tᵢ > 0. As in LBANN, x holds probabilities.
 
     With `use_labels`, x is [classes, …] and t is [1, …]: the number of the class at each place.
@@ -38,6 +38,9 @@ class CrossEntropy(Loss):
         self.takes_logarithms = True
         return self.parents[:1]
 
+    def classes_to_encode(self, input_dims: Sequence[Dims]) -> int:
+        return 0 if self.use_labels else super().classes_to_encode(input_dims)
+
     def setup_dims(self) -> Dims:
         scores, labels = self.input_dims
         if self.use_labels:
@@ -47,7 +50,7 @@ class CrossEntropy(Loss):
             name = self._softmax_name if self.takes_logarithms else self.parents[0].name
             raise ValueError(
                 f'its inputs must have the same dims, but it gets {list(scores)} from "{name}", '
-                f'{list(labels)} from "{self.parents[1].name}"; labels must be one-hot'
+                f'{list(labels)} from "{self.parents[1].name}"; give one-hot or integer labels'
             )
         return (1,)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from layers.layer import Dims, Layer
 
@@ -25,3 +26,13 @@ class Loss(Layer):
     @property
     def num_entries(self) -> int:
         return math.prod(self.input_dims[0])
+
+
+class ClassLoss(Loss):
+    """Compares a vector of scores with a one-hot label, or with the number of a class."""
+
+    def classes_to_encode(self, input_dims: Sequence[Dims]) -> int:
+        if len(input_dims) != 2 or math.prod(input_dims[1]) > 1:
+            return 0
+        count = math.prod(input_dims[0])
+        return count if 1 < count == max(input_dims[0]) else 0

@@ -6,7 +6,7 @@ import pytest
 import distmat
 from distmat import MC, MR, STAR, VC, DistMatrix, trace
 from distmat.testing import assert_close
-from dnnlib.recording.program import Program
+from dnnlib.recording.program import Plan, Program
 from dnnlib.recording.tape import Recording
 from tests.support.grids import on_grid
 from tests.support.ownership import assert_holds, numbered, placed
@@ -125,7 +125,7 @@ def test_operators_can_be_recorded_and_fuse():
         a = DistMatrix.from_numpy(numbered(4, 6), grid)
         with Recording() as recording:
             a[...] = (2 * a + 1) * a - 3
-        program = Program(recording)
+        program = Program(Plan(recording))
         program()
         assert len(program.calls) == 1
         assert_holds(a, (2 * numbered(4, 6) + 1) * numbered(4, 6) - 3)

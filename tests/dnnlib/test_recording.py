@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnlib
-from dnnlib.recording.program import Program
+from dnnlib.recording.program import Plan, Program
 from dnnlib.recording.tape import Recording
 
 SHAPE = (4, 4)
@@ -25,7 +25,7 @@ def test_a_chain_fuses_into_one_call_and_needs_no_memory(backend):
     with Recording() as recording:
         chain(x, out, 5)
     assert not out.any()
-    program = Program(recording)
+    program = Program(Plan(recording))
     assert (len(program.calls), program.nbytes) == (1, 0)
     for value in (1, 2):
         x[...] = value
@@ -40,7 +40,7 @@ def test_temporaries_share_memory_and_replay_allocates_nothing():
         for _ in range(10):
             dnnlib.gemm(2, y, x, 0, y := dnnlib.empty(x.shape, x.dtype))
         dnnlib.copy(y, out)
-    program = Program(recording)
+    program = Program(Plan(recording))
     assert program.nbytes == 2 * x.nbytes
     tracemalloc.start()
     program()
@@ -57,7 +57,7 @@ def test_unread_work_is_dropped_unless_it_may_have_effects():
     with Recording() as recording:
         declared(dnnlib.empty(SHAPE, float))
         undeclared(dnnlib.empty(SHAPE, float))
-    Program(recording)()
+    Program(Plan(recording))()
     assert seen == ["undeclared"]
 
 
@@ -112,7 +112,7 @@ def test_no_pass_changes_a_result(steps):
     with dnnlib.using("numpy"):
         with Recording() as recording:
             outputs = perform(steps, replayed)
-        program = Program(recording, outputs=outputs)
+        program = Program(Plan(recording, outputs=outputs))
         for _ in range(2):
             expected = perform(steps, direct)
             program()

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import dnnlib
 from dnnlib import convolution, fn, pooling
 from dnnlib.recording.passes import is_copy
-from dnnlib.recording.program import Program
+from dnnlib.recording.program import Plan, Program
 from dnnlib.recording.tape import Recording
 from dnnlib.window import Window
 from tests.support import windows
@@ -92,7 +92,7 @@ def test_tensors_stay_with_their_channels_last_between_transposes(samples, rng):
         dnnlib.entrywise(np.add, a.reshape(samples, 3, 20), shift, out=b.reshape(samples, 3, 20))
         dnnlib.entrywise(fn.abs, b.reshape(samples, 60).T, out=c.reshape(samples, 60).T)
         dnnlib.copy(c, y)
-    program = Program(recording)
+    program = Program(Plan(recording))
     program()
     assert_allclose(y, abs(x + shift[..., None]))
     assert_allclose(sums.ravel(), x.sum(axis=(0, 2, 3)))

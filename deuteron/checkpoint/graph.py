@@ -1,0 +1,54 @@
+"""The model itself in a checkpoint: a prototext of its graph, objective and optimizers."""
+
+from __future__ import annotations
+
+import zlib
+from pathlib import Path
+
+from deuteron.callbacks.callback import Callback, recorded_hooks
+from deuteron.files import read_at_most
+from deuteron.model import Model
+from deuteron.optimizers import Optimizer
+from deuteron.proto import from_proto, to_proto
+from deuteron.proto.files import MOST_BYTES, as_text, parsed_text
+from deuteron.proto.messages import LbannPB
+from deuteron.proto.writing import graph_message
+from layers.naming import as_list
+
+FILE = "model.prototext"
+
+
+def write(model: Model, folder: Path) -> int | str:
+    """Returns the checksum, or why the model has no stored form. A script can still resume it."""
+    try:
+        message = graph_message(*model.session.network.blueprint)
+        message.name, message.num_epochs = model.name, model.epochs
+        message.callback.extend(map(to_proto, filter(_steers, as_list(model.callbacks))))
+        text = as_text(LbannPB(model=message, optimizer=to_proto(model.session.optimizer)))
+    except (TypeError, ValueError) as error:
+        return str(error)
+    (folder / FILE).write_bytes(text)
+    return zlib.crc32(text)
+
+
+def read(folder: Path, checksum: int | str) -> tuple[Model, Optimizer | None]:
+    if isinstance(checksum, str):
+        raise TypeError(
+            f"its model could not be stored ({checksum}). Build the model in a script, and give "
+            "it CallbackCheckpoint(restart_dir=...)"
+        )
+    if zlib.crc32(text := read_at_most(folder / FILE, MOST_BYTES)) != checksum:
+        raise ValueError(f"{FILE} is damaged (its checksum is wrong)")
+    _, model, _, optimizer = from_proto(parsed_text(text))
+    if model is None:
+        raise ValueError(f"{FILE} holds no model")
+    # Whoever wrote the file, running this model must import nothing, and touch no other file.
+    model.callbacks = list(filter(_steers, model.callbacks))
+    model.metrics = [metric for metric in model.metrics if hasattr(metric, "layer")]
+    for weights in model.weights:
+        weights.initializer = None
+    return model, optimizer
+
+
+def _steers(callback: Callback) -> bool:
+    return callback.steers_training or any(recorded_hooks([callback]))

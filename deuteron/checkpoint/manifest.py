@@ -1,0 +1,126 @@
+"""`manifest.json`: what a checkpoint holds, and where. Its schema is the classes below."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+
+from deuteron.engine.progress import Progress
+from deuteron.engine.signature import Node
+from deuteron.files import check_nesting, read_at_most
+
+FORMAT_VERSION = 1
+FILE = "manifest.json"
+MOST_BYTES = 2**28
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
+
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
+
+
+@dataclass
+class _Header:
+    format_version: Size
+
+
+@dataclass
+class Piece:
+    """One tensor of a shard: these rows and columns of a matrix, each as (start, stop, step)."""
+
+    rows: tuple[Count, Count, Size]
+    cols: tuple[Count, Count, Size]
+    dtype: str
+    crc32: int
+
+
+@dataclass
+class OptimizerEntry:
+    kind: str
+    steps: Count
+    first_rate: float
+    rate: float  # where a schedule has taken it
+
+
+@dataclass
+class WeightsEntry:
+    name: str
+    shape: tuple[Count, Count]
+    optimizer: OptimizerEntry | None
+
+
+@dataclass
+class Manifest:
+    """Random numbers are a function of `seed` and `steps`, so those two are the random state.
+
+    `shards` has an entry for each rank that wrote. Its keys are "<place in `weights`>/values", or
+    the name of an optimizer's state in place of "values". `graph` is the checksum of the prototext,
+    or else the reason why there is none.
+    """
+
+    steps: Count
+    epochs: Count
+    seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+    batch_size: Size
+    dtype: Literal["float32", "float64"]
+    input_dims: dict[str, tuple[Size, ...]]
+    data_info: dict[str, Any]
+    history: dict[str, dict[str, list[float]]]
+    progress: Progress
+    graph: int | str
+    layers: list[Node]
+    weights: list[WeightsEntry]
+    shards: list[dict[str, Piece]]
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps(sealed(as_json(dataclasses.asdict(self)))).encode()
+        try:
+            _parse(text)  # what could not be read back must not replace a good checkpoint
+        except ValueError as error:
+            raise ValueError(f"cannot save a checkpoint, since {error}") from None
+        (folder / FILE).write_bytes(text)
+
+    @staticmethod
+    def read(folder: Path) -> Manifest:
+        return _parse(read_at_most(folder / FILE, MOST_BYTES))
+
+
+def as_json(value: Any) -> Any:
+    """The value as it comes back from a JSON file."""
+
+    def plain(array: Any) -> Any:
+        if not hasattr(array, "tolist"):
+            raise TypeError(f"a checkpoint cannot hold {array!r}; use numbers, text and lists")
+        return array.tolist()
+
+    return json.loads(json.dumps(value, default=plain))
+
+
+def sealed(content: dict[str, Any]) -> dict[str, Any]:
+    """With the version, and a checksum of all other entries."""
+    rest = {"format_version": FORMAT_VERSION, **content}
+    rest.pop("crc32", None)
+    return rest | {"crc32": zlib.crc32(json.dumps(rest, sort_keys=True).encode())}
+
+
+def _parse(text: bytes) -> Manifest:
+    try:
+        if len(text) > MOST_BYTES:
+            raise ValueError(f"it is above the limit of {MOST_BYTES:,} bytes")
+        check_nesting(decoded := text.decode(), "[{", "]}", skipped=_STRING)
+        content = json.loads(decoded)
+        if (version := msgspec.convert(content, _Header).format_version) == FORMAT_VERSION:
+            if content.get("crc32") != sealed(content)["crc32"]:
+                raise ValueError("its checksum is wrong")
+            return msgspec.convert(content, Manifest)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ValueError(f"{FILE} is not valid ({str(error)[:200]})") from None
+    raise ValueError(
+        f"{FILE} has the format version {version}, but this Deuteron reads {FORMAT_VERSION} "
+        "(a newer one may read it)"
+    )

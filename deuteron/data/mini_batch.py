@@ -1,0 +1,66 @@
+"""A mini-batch as a view of some rows of each field. A rank reads only the part that it slices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deuteron.data.loader import Reads
+from deuteron.engine.feed import read_block
+from layers.layer import Dims
+
+
+class MiniBatch(dict[str, Any]):
+    """`prepare` is called before its first read."""
+
+    def __init__(
+        self,
+        fields: Mapping[str, Any],
+        dims: Mapping[str, Dims],
+        indices: NDArray[Any],
+        prepare: Callable[[], None],
+    ) -> None:
+        self.size, self.reads = len(indices), Reads(partial(_read, fields, indices), prepare)
+        self.following: MiniBatch | None = None
+        super().__init__({n: _Rows(n, (self.size, *dims[n]), self.reads) for n in fields})
+
+    def read_ahead(self) -> None:
+        """Once this rank has taken its part."""
+        if self.following is not None:
+            self.following.reads.start_like(self.reads)
+
+
+class _Rows:
+    dtype = None
+
+    def __init__(self, name: str, shape: Dims, reads: Reads) -> None:
+        self._name, self.shape, self._reads = name, shape, reads
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, part: slice) -> Any:
+        return self._reads.get(self._name, part)
+
+    def read_block(self, part: slice, dims: Dims, block: tuple[slice, ...]) -> Any:
+        return self._reads.get(self._name, part, dims, block)
+
+
+def _read(
+    fields: Mapping[str, Any], indices: NDArray[Any], name: str, part: slice, *block: Any
+) -> Any:
+    def read(rows: Any) -> Any:
+        return read_block(fields[name], rows, *block) if block else fields[name][rows]
+
+    if isinstance(fields[name], np.ndarray):
+        return read(indices[part])
+    # Files such as HDF5 take their indices in ascending order only.
+    ascending, places = np.unique(indices[part], return_inverse=True)
+    try:
+        return np.asarray(read(ascending))[places]
+    except (TypeError, AttributeError):  # it takes slices only
+        return np.concatenate([read(slice(k, k + 1)) for k in ascending.tolist()])[places]

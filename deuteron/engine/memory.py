@@ -1,0 +1,141 @@
+"""Refusing a model that the node's memory cannot hold, before the system kills the job for it.
+
+The count is of weights, optimizer state and a step's temporaries, over all ranks of a node.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from deuteron.engine.network import Network
+from deuteron.engine.session import Session
+from deuteron.engine.step import StepKind
+from deuteron.optimizers import Optimizer
+from distmat import Communicator
+from distmat.comm.verdict import failing_together
+from distmat.distribution import pair_name
+from dnnlib.recording.tape import Recording
+from layers import Weights
+
+LIMIT_VARIABLE = "DEUTERON_MEMORY_LIMIT"
+
+
+class Load(NamedTuple):
+    """That of the node which is worst off."""
+
+    need: int
+    limit: int
+    ranks: int
+
+    def __str__(self) -> str:
+        return (
+            f"{_size(self.need)} on a node with {self.ranks} rank(s), which has "
+            f"{_size(self.limit)} (set {LIMIT_VARIABLE} if that is wrong)"
+        )
+
+
+def check_weights(network: Network, optimizer: Optimizer | None) -> None:
+    """Before they are allocated."""
+    with Recording():
+        for weights in network.weights:
+            weights.allocate(network.grid)
+    load = _load(network.grid.comm, _stored_bytes(network, optimizer))
+    if load.need <= load.limit:
+        return
+    sizes = {w: w.values.size * w.dtype.itemsize for w in network.weights}
+    largest = max(sizes, key=sizes.__getitem__)
+    once = sum(size * (_copies(w, optimizer) + w.trainable) for w, size in sizes.items())
+    raise MemoryError(
+        f"the weights and their optimizer state need {load}. The largest are the "
+        f"{largest.label}: {_size(sizes[largest])} as {pair_name(largest.dist)}. Split over all "
+        f'ranks (data_layout="model_parallel", or sharded=True), they and their gradients would '
+        f"fit on {math.ceil(once / load.limit):,} such node(s)"
+    )
+
+
+def check_step(session: Session, size: int) -> None:
+    """Records the step, which is what tells how its temporaries share memory."""
+    asked = load = _step_load(session, size)
+    if asked.need <= asked.limit:
+        return
+    smaller = size
+    while load.need > load.limit and smaller > 1:
+        load = _step_load(session, smaller := smaller // 2)
+    remedy = f"A mini-batch of {smaller:,} would fit, in {_size(load.need)}"
+    if load.need > load.limit:
+        remedy = (
+            f"Even one sample needs {_size(load.need)}. Split over all ranks (data_layout="
+            '"model_parallel", or a parallel_strategy), that takes about '
+            f"{math.ceil(load.need / load.limit):,} such nodes"
+        )
+    raise MemoryError(f"a step on {size:,} sample(s) needs at least {asked}. {remedy}")
+
+
+def node_memory() -> int:
+    """The machine's, or less if a container or a scheduler says so."""
+    if text := os.environ.get(LIMIT_VARIABLE):
+        from dask.utils import parse_bytes
+
+        with contextlib.suppress(ValueError, OverflowError):
+            if (limit := int(parse_bytes(text))) > 0:
+                return limit
+        raise ValueError(f"{LIMIT_VARIABLE} must be a size, such as 16GiB, not {text!r}")
+    return min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_group_limits(), 2**62)
+
+
+def _group_limits() -> Iterator[int]:
+    """Of this process's control group and those above it, in either version of that interface."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (Path(group), *Path(group).parents):
+                with contextlib.suppress(OSError, ValueError):  # "max" stands for none
+                    yield int(Path(f"/sys/fs/cgroup/{controllers}/{folder}/{name}").read_text())
+
+
+def _step_load(session: Session, size: int) -> Load:
+    network, comm = session.network, session.network.grid.comm
+    stored = _stored_bytes(network, session.optimizer)
+    # A recording allocates index vectors, so what is hopeless is not recorded.
+    inputs = (x for x in network.needed_for(network.reported) if not x.parents)
+    entries = size * max((math.prod(x.output_dims[0]) for x in inputs), default=1)
+    load = _load(comm, stored + entries * network.dtype.itemsize // comm.size)
+    if load.need > load.limit:
+        return load
+    with failing_together(comm):
+        own = session.record(StepKind("train" if session.can_train else "evaluate", size)).nbytes
+    return _load(comm, stored + own)
+
+
+def _load(comm: Communicator, own: int) -> Load:
+    with failing_together(comm):
+        limit = node_memory()
+    ranks = comm.allgather_object((socket.gethostname(), own, limit))
+    needs: Counter[str] = Counter()
+    for node, need, _ in ranks:
+        needs[node] += need
+    counts = Counter(node for node, _, _ in ranks)
+    loads = (Load(needs[node], limit, counts[node]) for node, _, limit in ranks)
+    return max(loads, key=lambda load: load.need / load.limit)
+
+
+def _stored_bytes(network: Network, optimizer: Optimizer | None) -> int:
+    return sum(w.values.local.nbytes * _copies(w, optimizer) for w in network.weights)
+
+
+def _copies(weights: Weights, default: Optimizer | None) -> int:
+    optimizer = (weights.optimizer or default) if weights.trainable else None
+    return 1 + (len(optimizer.state_names) if isinstance(optimizer, Optimizer) else 0)
+
+
+def _size(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 5)
+    return f"{nbytes / 1024**power:,.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"

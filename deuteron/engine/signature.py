@@ -1,0 +1,129 @@
+"""A network in words, to tell whether two are the same: two ranks', or a checkpoint's and ours."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deuteron.engine.network import Network
+from distmat import Communicator
+from layers import Input, Layer, OperatorLayer
+from operators.arguments import Declared
+
+_LONGEST = 80  # characters of a value; a longer one is given by its hash
+
+
+@dataclass
+class Node:
+    """One part of a model. Its name is for messages only, since automatic names vary."""
+
+    name: str
+    facts: dict[str, str]
+
+
+def graph_nodes(network: Network) -> list[Node]:
+    """What each layer computes, and from what. It is the same on any grid and in any layout."""
+    places = {weights: place for place, weights in enumerate(network.weights)}
+    nodes = []
+    for layer, given in zip(network.users_layers, network.blueprint.layers, strict=True):
+        facts = _kind_and_arguments(given)
+        facts["parents"] = _text([parent.position for parent in given.parents])
+        facts["outputs read"] = _text(given.parent_outputs)
+        facts["output dims"] = _text(layer.output_dims)
+        facts["weights"] = _text([(places[w], w.shape.matrix) for w in layer.weights])
+        nodes.append(Node(layer.label, facts))
+    return nodes
+
+
+def difference(nodes: Sequence[Node], others: Sequence[Node], here: str, there: str) -> str | None:
+    """The first one, in words."""
+    for node, other in itertools.zip_longest(nodes, others):
+        if node is None or other is None:
+            return f"only {here if node else there} has the {(node or other).name}"
+        for key in node.facts | other.facts:
+            own, theirs = (side.facts.get(key, "the default") for side in (node, other))
+            if own != theirs:
+                return f"the {node.name} has {key} = {own} in {here}, but {theirs} in {there}"
+    return None
+
+
+def require_same_model(network: Network, **settings: Any) -> None:
+    """Ranks that differ in any of this would send different messages, or drift apart."""
+    nodes = graph_nodes(network)
+    for node, layer in zip(nodes, network.users_layers, strict=True):
+        node.facts |= _placement(layer)
+    for w in network.weights:
+        facts = {"initializer": w.initializer, "optimizer": w.optimizer, "trainable": w.trainable}
+        nodes.append(_node(w.label, facts | {"distribution": w.dist, "dtype": w.dtype}))
+    reports = {
+        "terms": [(term.layer.position, term.scale) for term in network.terms],
+        "L2 scales": list(network.l2_scales.values()),
+        "metrics": [metric.layer.position for metric in network.metrics],
+    }
+    nodes += [_node("objective", reports), _node("setup", settings | {"grid": str(network.grid)})]
+    _require_same(network.grid.comm, nodes, "built different models")
+
+
+def require_same_run(comm: Communicator, settings: Mapping[str, Any]) -> None:
+    _require_same(comm, [_node("run", settings)], "started different runs")
+
+
+def _require_same(comm: Communicator, nodes: list[Node], complaint: str) -> None:
+    if comm.size == 1:
+        return
+    digests = comm.allgather_object(_digest(repr([sorted(node.facts.items()) for node in nodes])))
+    for rank in (rank for rank, digest in enumerate(digests) if digest != digests[0]):
+        told = comm.allgather_object(nodes if comm.rank in (0, rank) else [])
+        found = difference(told[0], told[rank], "rank 0", f"rank {rank}")
+        raise ValueError(
+            f"the ranks {complaint}: {found}. Every rank must make the same calls; if the script "
+            "draws random numbers, seed them alike, as `deuteron run` does"
+        )
+
+
+def _kind_and_arguments(layer: Layer) -> dict[str, str]:
+    """A layer that is named after an operator is stored as an OperatorLayer, and equals one."""
+    part: Declared = layer.ops[0] if isinstance(layer, OperatorLayer) else layer
+    arguments = _arguments(part)
+    if isinstance(layer, Input):
+        arguments.pop("dims", None)  # they may come from the data
+    return {"kind": type(part).__name__, **arguments}
+
+
+def _placement(layer: Layer) -> dict[str, str]:
+    return {"distribution": str(layer.output_form(0)), "dtype": str(layer.dtype)}
+
+
+def _node(name: str, facts: Mapping[str, Any]) -> Node:
+    return Node(name, {key: _text(value) for key, value in facts.items()})
+
+
+def _arguments(part: Declared) -> dict[str, str]:
+    """Defaults are left out, so that a class can gain an argument."""
+    texts = {name: _text(value) for name, value in part.argument_values().items()}
+    return {k: text for k, text in texts.items() if text != _text(part.arguments[k].default)}
+
+
+def _text(value: Any) -> str:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Declared):
+        given = ", ".join(f"{name}={text}" for name, text in _arguments(value).items())
+        text = f"{type(value).__name__}({given})"
+    elif isinstance(value, list | tuple):
+        is_plain = set(map(type, value)) <= {int, float}  # millions, maybe
+        text = repr(list(value)) if is_plain else f"[{', '.join(map(_text, value))}]"
+    elif isinstance(value, enum.Enum | np.dtype):
+        text = value.name
+    else:  # any other object's repr may hold its address
+        text = repr(value) if isinstance(value, int | float | str | None) else type(value).__name__
+    return text if len(text) <= _LONGEST else f"{text[:40]}… #{_digest(text)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,162 @@
+"""The watchdog: a thread on each rank that ends the job, and says why, when ranks wait in vain.
+
+A rank counts the collectives that it enters on each group. One that has waited for a second, or
+has exited, tells rank 0's thread. Some of what that hears is proof of a hang: two different
+collectives with one number, or a member that has exited before it. Any other wait ends at the
+time-out. Either way, all threads are then asked where their ranks are.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import os
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from mpi4py import MPI
+
+from distmat.comm.failure import abort
+from distmat.comm.waits import Status, Wait, hopeless, report
+
+T = TypeVar("T")
+
+TIMEOUT_VARIABLE, DEFAULT_TIMEOUT = "DEUTERON_TIMEOUT", 1800.0
+_TICK, _GRACE, _PATIENCE = 0.2, 1.0, 3.0  # seconds
+_QUESTION, _ANSWER, _NEWS = range(3)  # tags
+_OURS = ("deuteron", "layers", "operators", "distmat", "dnnlib")
+_LIBRARIES = ("<", *map(sysconfig.get_path, ("stdlib", "purelib", "scripts")))
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self.entered: dict[int, int] = defaultdict(int)
+        self._waiting: tuple[Wait, int] | None = None
+        self._has_exited, self._timeout = False, _timeout()
+        self._heard: dict[int, dict[int, Status]] = {_ANSWER: {}, _NEWS: {}}
+        self._sending: list[MPI.Request] = []
+
+    def enter(self, wait: Wait) -> int:
+        """The collective's number in its group."""
+        self.entered[wait.group] += 1
+        return self.entered[wait.group]
+
+    def during(self, wait: Wait, number: int, call: Callable[[], T]) -> T:
+        self._waiting = wait, number
+        try:
+            return call()
+        finally:
+            self._waiting = None
+
+    def start(self) -> None:
+        """All ranks must. MPI calls `_leave` when it ends, should the user's code end it."""
+        self._comm, self._stop = MPI.COMM_WORLD.Dup(), threading.Event()
+        self._can_talk = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
+        key, process = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave()), os.getpid()
+        MPI.COMM_SELF.Set_attr(key, True)
+
+        @atexit.register
+        def leave_while_python_runs() -> None:
+            if process == os.getpid() and not MPI.Is_finalized():
+                MPI.COMM_SELF.Delete_attr(key)
+
+    def _watch(self) -> None:
+        seen, ticks = None, 0
+        while not self._stop.wait(_TICK):  # ticks, and no clock, since a job may be suspended
+            state = self._waiting or self._has_exited
+            seen, ticks = state, ticks + 1 if state and state is seen else 0
+            if ticks == round(_GRACE / _TICK):
+                self._send(0, _NEWS)
+            if self._listen() and (proof := hopeless(self._heard[_NEWS])):
+                self._give_up(f"The job would hang: {proof}.")
+            if self._waiting and ticks * _TICK >= self._timeout:
+                self._give_up(
+                    f"It has waited for {self._timeout:g} s in one collective. If that is "
+                    f"normal for this job, set {TIMEOUT_VARIABLE} to more seconds."
+                )
+
+    def _leave(self) -> None:
+        """Answer until all ranks have exited, and then leave no message unreceived."""
+        self._has_exited, everyone = True, self._comm.Ibarrier()
+        _until(everyone.Test)
+        self._stop.set()
+        self._thread.join()
+        _until(lambda: not self._listen() and not self._sending)
+        everyone = self._comm.Ibarrier()
+        _until(lambda: not self._listen() and everyone.Test())
+        self._comm.Free()
+
+    def _status(self) -> Status:
+        wait, number = self._waiting or (None, 0)
+        return Status(wait, number, dict(self.entered), self._has_exited, _place())
+
+    def _send(self, rank: int, tag: int) -> None:
+        if self._can_talk:
+            with contextlib.suppress(MPI.Exception):
+                content = None if tag == _QUESTION else self._status()
+                self._sending.append(self._comm.issend(content, rank, tag))
+
+    def _listen(self) -> bool:
+        """Whether anything has come."""
+        envelope, has_come = MPI.Status(), False
+        with contextlib.suppress(MPI.Exception):
+            self._sending = [request for request in self._sending if not request.Test()]
+            # Each probe moves the library on, which may be what brings a message to light.
+            while self._can_talk and (message := self._probe(envelope) or self._probe(envelope)):
+                content, has_come = message.recv(), True
+                if envelope.tag == _QUESTION:
+                    self._send(envelope.source, _ANSWER)
+                else:
+                    self._heard[envelope.tag][envelope.source] = content
+        return has_come
+
+    def _probe(self, envelope: MPI.Status) -> Any:
+        return self._comm.improbe(status=envelope)
+
+    def _give_up(self, reason: str) -> NoReturn:
+        size, answers = self._comm.size, self._heard[_ANSWER]
+        answers[self._comm.rank] = self._status()
+
+        def leave_without_mpi() -> None:  # with a link cut, MPI itself may hang
+            print(reason, report(answers, size), sep="\n", file=sys.stderr, flush=True)
+            os._exit(1)
+
+        threading.Timer(5 * _PATIENCE, leave_without_mpi).start()
+        for rank in set(range(size)) - answers.keys():
+            self._send(rank, _QUESTION)
+        deadline = time.monotonic() + _PATIENCE
+        _until(lambda: not self._listen() and (len(answers) == size or time.monotonic() > deadline))
+        abort(f"{reason}\n{report(answers, size)}\n")
+
+
+def _until(is_done: Callable[[], object]) -> None:
+    pause = 1e-4
+    while not is_done():
+        time.sleep(pause := min(1.5 * pause, 0.02))
+
+
+def _place() -> str:
+    """The line of the user's code that the main thread is at, or has called us from."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    for caller, line in traceback.walk_stack(frame) if frame else ():
+        file, module = caller.f_code.co_filename, caller.f_globals.get("__package__") or ""
+        if module.partition(".")[0] not in _OURS and not file.startswith(_LIBRARIES):
+            return f"{file}:{line}"
+    return ""
+
+
+def _timeout() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or str(DEFAULT_TIMEOUT)
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text)) >= 0:
+            return max(seconds, _TICK) if seconds else math.inf
+    raise ValueError(f"{TIMEOUT_VARIABLE} must be a number of seconds, or 0 for none, not {text!r}")

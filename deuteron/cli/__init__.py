@@ -7,12 +7,12 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from deuteron.cli import info, run, train
+from deuteron.cli import info, predict, run, train
 from deuteron.cli.job import UserError
 from distmat.comm.failure import abort
 from distmat.comm.launcher import announced_job
 
-_COMMANDS = {"train": train, "run": run, "info": info}
+_COMMANDS = {"train": train, "predict": predict, "run": run, "info": info}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from deuteron.cli.job import UserError
+from deuteron.data.labelled import LabelledData
 from deuteron.model import Model
 from deuteron.objective import Metric
 from layers import (
@@ -14,6 +16,7 @@ from layers import (
     FullyConnected,
     Input,
     Layer,
+    MeanSquaredError,
     Pooling,
     Relu,
     Softmax,
@@ -22,11 +25,26 @@ from layers import (
 CLASSIFIERS = ("mlp", "lenet")
 
 
-def classifier(options: argparse.Namespace, num_classes: int) -> Model:
-    """A perceptron. For "lenet", it stands behind two convolutions, each with its pooling."""
-    layout = f"{options.layout}_parallel"
-    hidden: Layer = Input(data_field="samples")
+def named_model(options: argparse.Namespace, data: LabelledData) -> Model:
+    """A classifier, or for a regression the same network with a mean squared error."""
+    if data.info.classes is None:
+        prediction = _network(options, data, data.train.labels.shape[1])
+        return Model(objective_function=MeanSquaredError(prediction, Input(data_field="responses")))
     labels = Input(data_field="labels")
+    # A few classes are not worth splitting: whole samples need no message for the softmax.
+    probabilities = Softmax(_network(options, data, len(data.info.classes)), name="probabilities")
+    return Model(
+        objective_function=CrossEntropy(probabilities, labels),
+        metrics=[Metric(CategoricalAccuracy(probabilities, labels), name="accuracy", unit="%")],
+    )
+
+
+def _network(options: argparse.Namespace, data: LabelledData, outputs: int) -> Layer:
+    """A perceptron. For "lenet", it stands behind two convolutions, each with its pooling."""
+    layout, dims = f"{options.layout}_parallel", data.info.columns.dims
+    if options.model == "lenet" and (len(dims) < 3 or min(dims[1:]) < 4):
+        raise UserError(f"lenet takes images of at least 4×4, not {dims}; use --model mlp")
+    hidden: Layer = Input(data_field="samples")
     for channels in (16, 32) if options.model == "lenet" else ():
         hidden = Relu(Convolution(hidden, out_channels=channels, kernel_size=5, padding=2))
         hidden = Pooling(hidden, pool_mode="max", pool_dims_i=2, pool_strides_i=2)
@@ -34,10 +52,4 @@ def classifier(options: argparse.Namespace, num_classes: int) -> Model:
         hidden = FullyConnected(hidden, num_neurons=width, has_bias=True, data_layout=layout)
         hidden = Relu(hidden, data_layout=layout)
         hidden = Dropout(hidden, keep_prob=1 - options.dropout, data_layout=layout)
-    logits = FullyConnected(hidden, num_neurons=num_classes, has_bias=True, data_layout=layout)
-    # A few classes are not worth splitting: whole samples need no message for the softmax.
-    probabilities = Softmax(logits, name="probabilities")
-    return Model(
-        objective_function=CrossEntropy(probabilities, labels),
-        metrics=[Metric(CategoricalAccuracy(probabilities, labels), name="accuracy", unit="%")],
-    )
+    return FullyConnected(hidden, num_neurons=outputs, has_bias=True, data_layout=layout)

@@ -7,14 +7,24 @@ from importlib import resources
 
 import numpy as np
 
-from deuteron.data.labelled import Labelled, LabelledData
+from deuteron.data.columns import Columns
+from deuteron.data.labelled import DataInfo, Labelled, LabelledData
+from deuteron.data.scaling import Scaling
+
+SCALING = Scaling([0.0], [16.0])
+
+
+def all_digits() -> Labelled:
+    """1,797 images of 8×8 pixels between 0 and 16."""
+    text = gzip.decompress(resources.files(__package__).joinpath("digits.csv.gz").read_bytes())
+    table = np.loadtxt(text.decode().splitlines(), delimiter=",", dtype=np.uint8)
+    return Labelled(table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1])
 
 
 def read_digits() -> LabelledData:
-    """1,797 images of 8×8 pixels between 0 and 1. Every fifth is held out for the test."""
-    text = gzip.decompress(resources.files(__package__).joinpath("digits.csv.gz").read_bytes())
-    table = np.loadtxt(text.decode().splitlines(), delimiter=",", dtype=np.uint8)
-    images, digits = table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1]
-    held_out = np.arange(len(table)) % 5 == 0
+    """Every fifth is held out for the test."""
+    images, digits = all_digits()
+    held_out = np.arange(len(digits)) % 5 == 0
     train, test = (Labelled(images[rows], digits[rows]) for rows in (~held_out, held_out))
-    return LabelledData(train, test, scale=1 / 16)
+    info = DataInfo(Columns([1, 8, 8], label="digit"), SCALING, list("0123456789"))
+    return LabelledData(train, test, info, "the digit")

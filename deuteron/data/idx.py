@@ -9,17 +9,15 @@ from __future__ import annotations
 import gzip
 import math
 import re
-import zlib
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deuteron.data.labelled import Labelled, LabelledData
+from deuteron.data.formats.limits import MOST_AXES, MOST_CLASSES, check_fits, parsing
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_MOST_AXES, _MOST_CLASSES = 16, 2**20
 _PIECE = 2**24  # reading in pieces keeps a wrong header from causing a huge allocation
 _PARTS = {"train": "train", "test": "t10k|test"}
 
@@ -28,19 +26,18 @@ def read_idx(path: Path) -> NDArray[Any]:
     """The array in an IDX file, gzipped or not, whatever its name says."""
     with path.open("rb") as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        try:
-            return _parse(file)
-        except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"{path} is not a whole IDX file ({error}); get it again") from None
+        with parsing(path, "IDX"):
+            return _parse(path, file)
 
 
-def _parse(file: IO[bytes]) -> NDArray[Any]:
+def _parse(path: Path, file: IO[bytes]) -> NDArray[Any]:
     zeros, code, num_axes = _read(file, 2), *_read(file, 2)
-    if any(zeros) or code not in _TYPES or not 1 <= num_axes <= _MOST_AXES:
+    if any(zeros) or code not in _TYPES or not 1 <= num_axes <= MOST_AXES:
         raise ValueError("it does not start like one")
     shape = np.frombuffer(_read(file, 4 * num_axes), ">u4").tolist()
     dtype = np.dtype(_TYPES[code])
-    entries = np.frombuffer(_read(file, math.prod(shape) * dtype.itemsize), dtype)
+    check_fits(path, size := math.prod(shape) * dtype.itemsize)
+    entries = np.frombuffer(_read(file, size), dtype)
     if file.read(1):
         raise ValueError(f"it is longer than its shape {tuple(shape)}")
     return entries.astype(dtype.newbyteorder("="), copy=False).reshape(shape)
@@ -55,32 +52,27 @@ def _read(file: IO[bytes], count: int) -> bytearray:
     return found
 
 
-def read_idx_folder(folder: Path) -> LabelledData:
-    """The four files of a set like MNIST. Pixels stored as bytes are scaled to lie in [0, 1]."""
-    train, test = (
-        read_labelled(_find(folder, part, "images"), _find(folder, part, "labels"))
-        for part in _PARTS
-    )
-    if train.samples.shape[1:] != test.samples.shape[1:]:
-        raise ValueError(
-            f"the training and test images in {folder} must have one shape, not "
-            f"{train.samples.shape[1:]} and {test.samples.shape[1:]}"
-        )
-    return LabelledData(train, test, scale=1 / 255 if train.samples.dtype == np.uint8 else 1)
+def read_idx_folder(folder: Path) -> dict[str, NDArray[Any]]:
+    """The four files of a set like MNIST, as train_images, train_labels, test_images and so on."""
+    arrays = {}
+    for part in _PARTS:
+        files = _find(folder, part, "images"), _find(folder, part, "labels")
+        arrays[f"{part}_images"], arrays[f"{part}_labels"] = read_labelled(*files)
+    return arrays
 
 
-def read_labelled(image_file: Path, label_file: Path) -> Labelled:
+def read_labelled(image_file: Path, label_file: Path) -> tuple[NDArray[Any], NDArray[Any]]:
     images, labels = read_idx(image_file), read_idx(label_file)
     if labels.shape != images.shape[:1] or not images.size:
         raise ValueError(
             f"{label_file} must have one label for each image of {image_file.name}, and at least "
             f"one; their shapes are {labels.shape} and {images.shape}"
         )
-    if labels.dtype.kind == "f" or not 0 <= labels.min() <= int(labels.max()) < _MOST_CLASSES:
+    if labels.dtype.kind == "f" or not 0 <= labels.min() <= int(labels.max()) < MOST_CLASSES:
         raise ValueError(
-            f"the labels in {label_file} must be integers from 0 to {_MOST_CLASSES - 1}"
+            f"the labels in {label_file} must be integers from 0 to {MOST_CLASSES - 1}"
         )
-    return Labelled(images[:, None] if images.ndim == 3 else images, labels)
+    return images[:, None] if images.ndim == 3 else images, labels
 
 
 def _find(folder: Path, part: str, what: str) -> Path:

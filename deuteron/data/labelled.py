@@ -1,4 +1,4 @@
-"""Samples with class labels, kept as they are stored and converted a mini-batch at a time."""
+"""Samples with their labels, kept as they are stored and converted a mini-batch at a time."""
 
 from __future__ import annotations
 
@@ -8,40 +8,54 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from deuteron.data.columns import Columns
+from deuteron.data.scaling import UNSCALED, Scaling
 from deuteron.engine.feed import read_block
 
 
 class Labelled(NamedTuple):
-    samples: NDArray[Any]
-    labels: NDArray[Any]  # integers from 0
+    samples: Any  # a NumPy or Dask array
+    labels: NDArray[Any]  # class numbers from 0, or a regression's (n, k) responses
+
+
+@dataclass(frozen=True)
+class DataInfo:
+    """What a checkpoint keeps of the data, so that predictions are in the data's own terms."""
+
+    columns: Columns
+    scaling: Scaling = UNSCALED
+    classes: list[str] | None = None  # None for a regression
+    target_scaling: Scaling = UNSCALED
 
 
 @dataclass
 class LabelledData:
     train: Labelled
-    test: Labelled
-    scale: float = 1.0
+    test: Labelled | None
+    info: DataInfo
+    origin: str  # of the labels, in words
 
-    @property
-    def num_classes(self) -> int:
-        return 1 + max(int(part.labels.max()) for part in (self.train, self.test))
-
-    def splits(self) -> dict[str, dict[str, Any]]:
-        """The data as `run` takes it: scaled samples and one-hot labels."""
-        classes = np.arange(self.num_classes)
+    def splits(self, dtype: DTypeLike = "float32") -> dict[str, dict[str, Any]]:
+        """The data as `run` takes it: scaled "samples", and one-hot "labels" or "responses"."""
+        parts = {"train": self.train, "test": self.test}
         return {
-            mode: {
-                "samples": Converted(
-                    part.samples, lambda x: x * np.float32(self.scale), part.samples.shape[1:]
-                ),
-                "labels": Converted(
-                    part.labels, lambda labels: labels[:, None] == classes, classes.shape
-                ),
-            }
-            for mode, part in (("train", self.train), ("test", self.test))
+            mode: {"samples": self._scaled(part.samples, dtype), **self._targets(part.labels)}
+            for mode, part in parts.items()
+            if part is not None
         }
+
+    def _scaled(self, samples: Any, dtype: DTypeLike) -> Any:
+        if isinstance(samples, np.ndarray) and samples.ndim > 2:  # bytes are far smaller
+            return Converted(samples, self.info.scaling, samples.shape[1:])
+        return self.info.scaling(samples).astype(dtype)
+
+    def _targets(self, labels: NDArray[Any]) -> dict[str, Any]:
+        if self.info.classes is None:
+            return {"responses": self.info.target_scaling(labels)}
+        classes = np.arange(len(self.info.classes))
+        return {"labels": Converted(labels, lambda t: t[:, None] == classes, classes.shape)}
 
 
 class Converted:

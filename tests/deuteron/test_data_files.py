@@ -14,7 +14,11 @@ GOOD = idx_bytes(np.arange(6, dtype=np.uint8).reshape(2, 3))
 
 def test_the_digits_are_whole():
     data = read_digits()
-    assert (len(data.train.labels), len(data.test.labels), data.num_classes) == (1437, 360, 10)
+    assert (len(data.train.labels), len(data.test.labels), data.info.classes[-1]) == (
+        1437,
+        360,
+        "9",
+    )
     counts = np.bincount(np.concatenate([data.train.labels, data.test.labels]))
     assert counts.tolist() == [178, 182, 177, 183, 181, 182, 181, 179, 174, 180]
     assert data.splits()["train"]["samples"][:].max() == 1
@@ -39,7 +43,7 @@ def test_every_idx_type(tmp_path, code, dtype, pack):
         GOOD + b"0",
         gzip.compress(GOOD)[:-6],
         b"\x1f\x8b" + GOOD,
-        struct.pack(">4I", 0x803, *[2**32 - 1] * 3),
+        struct.pack(">4I", 0x803, *[200] * 3),
     ],
     ids=range(7),
 )
@@ -50,10 +54,10 @@ def test_a_damaged_idx_file_is_named(tmp_path, content):
 
 
 def test_a_folder_may_use_other_spellings_and_hold_both_forms(tmp_path):
-    expected = read_idx_folder(write_bars(write_bars(tmp_path), zipped=True)).test.samples
+    expected = read_idx_folder(write_bars(write_bars(tmp_path), zipped=True))["test_images"]
     (tmp_path / "t10k-images-idx3-ubyte").rename(tmp_path / "T10K-images.idx3-ubyte")
     (tmp_path / "._train-images-idx3-ubyte").write_text("a Mac's resource fork")
-    assert_array_equal(read_idx_folder(tmp_path).test.samples, expected)
+    assert_array_equal(read_idx_folder(tmp_path)["test_images"], expected)
 
 
 def test_a_folder_that_does_not_add_up_is_explained(tmp_path):

@@ -1,0 +1,118 @@
+"""The options with which `train` and `predict` name their data, and the files that they write."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+from pathlib import Path
+from typing import get_args
+
+from deuteron.cli.job import UserError
+from deuteron.data.digits import read_digits
+from deuteron.data.formats import Dialect
+from deuteron.data.formats.source import Task
+from deuteron.data.labelled import LabelledData
+from deuteron.data.loading import TEST_FRACTION, Request, load
+
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_FOR_FILES = "label", "features", "task", "test_data", "test_label", "test_fraction"
+
+
+def add_data_arguments(parser: argparse.ArgumentParser, trains: bool) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add(
+        "--data",
+        metavar="PATH",
+        required=not trains,
+        help="a CSV, TSV, Parquet, .npy, .npz, HDF5 or IDX file, a folder of IDX files, or digits"
+        + " (the default)" * trains,
+    )
+    add(
+        "--label",
+        "--target",
+        metavar="NAME",
+        help="the column, array or file to predict (default: one named like label, else the last)"
+        if trains
+        else "a column or array that is no feature",
+    )
+    add(
+        "--features",
+        nargs="+",
+        metavar="NAME",
+        help=f"columns or arrays (default: {'all the others' if trains else 'as in training'})",
+    )
+    if trains:
+        add("--task", choices=get_args(Task), help="default: regression if there are fractions")
+        add("--test-data", type=Path, metavar="PATH", help="default: a part of --data")
+        add("--test-label", metavar="NAME", help="its labels, if they are not where --label says")
+        add(
+            "--test-fraction",
+            type=_fraction,
+            metavar="SHARE",
+            help=f"the part to hold out (default: {TEST_FRACTION})",
+        )
+    add("--delimiter", type=_delimiter, help="a character, tab or space (default: as found)")
+    add("--decimal", choices=".,", metavar="MARK", help=". or , and the other marks thousands")
+    add("--encoding", type=_encoding, help="default: UTF-8, or what a byte-order mark says")
+
+
+def dialect(options: argparse.Namespace) -> Dialect:
+    return Dialect(options.delimiter, options.decimal, options.encoding)
+
+
+def training_data(options: argparse.Namespace, scales_target: bool) -> LabelledData:
+    if options.data in (None, "digits"):
+        refuse_file_options(options)
+        return read_digits()
+    request = Request(
+        Path(options.data),
+        options.label,
+        options.features or (),
+        options.task,
+        options.test_data,
+        options.test_label,
+        options.test_fraction,
+        dialect(options),
+        scales_target,
+    )
+    return load(request)
+
+
+def refuse_file_options(options: argparse.Namespace) -> None:
+    for name in _FOR_FILES:
+        if getattr(options, name, None) is not None:
+            raise UserError(f"--{name.replace('_', '-')} needs --data with a file of your own")
+
+
+def check_writable(option: str, path: Path, options: argparse.Namespace) -> None:
+    """Find out now, not after the work."""
+    if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+        raise UserError(f"{option} cannot write {path}; name a file in a folder that exists")
+    inputs = (vars(options).get(name) for name in ("data", "label", "test_data", "test_label"))
+    if path.resolve() in (Path(name).resolve() for name in inputs if name):
+        raise UserError(f"{option} would overwrite the data in {path}; name another file")
+
+
+def _fraction(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, not {text!r}")
+    return value
+
+
+def _delimiter(text: str) -> str:
+    if len(text := _DELIMITER_NAMES.get(text, text)) != 1 or text in '"\r\n':
+        raise argparse.ArgumentTypeError(f"must be one character, tab or space, not {text!r}")
+    return text
+
+
+def _encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, UnicodeError):
+        raise argparse.ArgumentTypeError(f"must be one such as cp1252, not {text!r}") from None
+    return text

@@ -1,0 +1,161 @@
+"""`deuteron predict`: write what a checkpoint predicts for each row of a file"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from deuteron.cli.data_options import (
+    add_data_arguments,
+    check_writable,
+    dialect,
+    refuse_file_options,
+)
+from deuteron.cli.job import UserError, add_job_arguments, join_job, plain_errors
+from deuteron.data import digits
+from deuteron.data.chunks import chunks_of
+from deuteron.data.columns import Columns
+from deuteron.data.formats import open_source
+from deuteron.data.labelled import DataInfo
+from deuteron.data.predictions import Predictions
+from deuteron.engine.network import Network
+from deuteron.model import Model
+from distmat import Grid
+from distmat.comm.verdict import failing_together
+from layers import Input, Layer, Softmax
+
+_MOST_OUTPUTS = 2**20  # entries that are predicted before any is written
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="the folder of `train --checkpoint`")
+    add_data_arguments(parser, trains=False)
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="a CSV, .tsv or .npy file (default: CSV on standard output)",
+    )
+    add("--layer", metavar="NAME", help="write all of that layer's outputs instead")
+    add_job_arguments(parser)
+    add("--backend", help="default: the best that `deuteron info` lists")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from deuteron.checkpoint import load
+
+    comm = join_job(options)
+    with plain_errors():
+        model = load(options.checkpoint, Grid.tall(comm), options.backend)
+        with failing_together(comm):
+            if options.output and comm.rank == 0:
+                check_writable("--output", options.output, options)
+            network = model.session.network
+            layer = network.find(options.layer) if options.layer else _final_layer(network)
+            source = _only_input(network, layer)
+            info = _data_info(model, source, options)
+            samples = _samples(options, info.columns)
+        predictions = _predictions(layer, info, model, is_raw=bool(options.layer))
+        outputs = _outputs(model, source, layer, samples, info)
+        if comm.rank != 0:
+            for _ in outputs:  # all ranks compute, and one writes
+                pass
+        elif options.output:
+            predictions.save(outputs, len(samples), options.output)
+        else:
+            try:
+                predictions.write_table(outputs, sys.stdout.buffer)
+            except BrokenPipeError:  # as after `| head`, which is no fault
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                if comm.size > 1:
+                    raise
+                return 128 + signal.SIGPIPE
+    return 0
+
+
+def _final_layer(network: Network) -> Layer:
+    """Of those that need only the samples: the last softmax, or else what the loss is given."""
+    inputs = [layer for layer in network.layers if isinstance(layer, Input)]
+    fields = [layer.data_field for layer in inputs]
+    field = "samples" if "samples" in fields else next(iter(fields), None)
+    needs: dict[Layer, set[str]] = {layer: {layer.data_field} for layer in inputs}
+    for layer in network.layers:
+        needs.setdefault(layer, set()).update(*(needs[parent] for parent in layer.parents))
+    own = [layer for layer in network.users_layers if needs[layer] == {field}]
+    softmaxes = [layer for layer in own if isinstance(layer, Softmax)]
+    compared = [layer for layer in own if any(needs[child] != {field} for child in layer.children)]
+    unreported = [layer for layer in own if layer not in network.reported]
+    # A softmax in the middle, as in attention, is not what the model predicts.
+    last = [layer for layer in softmaxes if layer in compared or not layer.children]
+    if not (found := last or compared[:1] or unreported):
+        raise UserError("no layer depends on the samples alone; name one with --layer")
+    return found[-1]
+
+
+def _only_input(network: Network, layer: Layer) -> Input:
+    inputs = {x.data_field: x for x in network.needed_for([layer]) if isinstance(x, Input)}
+    if len(inputs) != 1:
+        raise UserError(
+            f"{layer.label} needs the fields {list(inputs)}, but a file gives just one; "
+            "name another layer with --layer"
+        )
+    return next(iter(inputs.values()))
+
+
+def _data_info(model: Model, source: Input, options: argparse.Namespace) -> DataInfo:
+    """What `train` has stored. A script's model takes the numbers as they are."""
+    import msgspec
+
+    if "columns" in model.data_info:
+        try:
+            return msgspec.convert(model.data_info, DataInfo)
+        except msgspec.ValidationError as error:
+            raise UserError(f"the data_info of {options.checkpoint} is faulty: {error}") from None
+    info = DataInfo(Columns(list(source.output_dims[0])), classes=model.data_info.get("classes"))
+    return dataclasses.replace(info, scaling=digits.SCALING) if options.data == "digits" else info
+
+
+def _samples(options: argparse.Namespace, columns: Columns) -> Any:
+    if options.data == "digits":
+        refuse_file_options(options)
+        if math.prod(columns.dims) != 64:
+            raise UserError(f"the model takes samples of the shape {columns.dims}, not 8×8 digits")
+        return digits.all_digits().samples.reshape(-1, *columns.dims)
+    names = [*(options.features or columns.features or ()), options.label or columns.label or "y"]
+    source = open_source(Path(options.data), dialect(options), names)
+    if not options.features:
+        source = source.parts()[1] or source
+    return columns.read(source, options.features, options.label and source.find(options.label))
+
+
+def _predictions(layer: Layer, info: DataInfo, model: Model, is_raw: bool) -> Predictions:
+    width = math.prod(layer.output_dims[0])
+    if is_raw:
+        return Predictions(layer.name, width)
+    is_softmax = isinstance(layer, Softmax) and layer.output_dims[0] == (width,)
+    classes = info.classes or ([str(k) for k in range(width)] if is_softmax else None)
+    if not classes or len(classes) > width or ("columns" in model.data_info and not info.classes):
+        return Predictions(info.columns.label or "prediction", width, scaling=info.target_scaling)
+    return Predictions(info.columns.label or "label", width, classes, is_softmax)
+
+
+def _outputs(
+    model: Model, source: Input, layer: Layer, samples: Any, info: DataInfo
+) -> Iterator[NDArray[Any]]:
+    step = max(_MOST_OUTPUTS // math.prod(layer.output_dims[0]), model.session.batch_size)
+    for _, chunk in chunks_of(samples):
+        for first in range(0, len(chunk), step):
+            batch = {source.data_field: info.scaling(chunk[first : first + step])}
+            output = model.predict(batch, layer.name)
+            yield output.reshape(len(output), -1)

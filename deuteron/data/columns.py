@@ -1,0 +1,150 @@
+"""Which columns or arrays of a file are the features, and which is the label."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deuteron.data.formats.arrays import Arrays
+from deuteron.data.formats.limits import DataError
+from deuteron.data.formats.source import LABEL_NAMES, Source, listed, quoted
+
+_FEATURE_NAMES = ("x", "features", "samples", "images", "inputs", "data")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a model was trained on, so that another file can be read in the same way."""
+
+    dims: list[int]  # of one sample
+    features: list[str] | None = None  # None if they had no names
+    label: str | None = None
+    places: list[int] | None = None  # of the features, in a table that was `width` wide
+    width: int | None = None
+
+    @classmethod
+    def of(cls, source: Source, features: list[str], label: str | None, samples: Any) -> Columns:
+        place_of = {name: k for k, name in enumerate(source.names)}
+        return cls(
+            list(samples.shape[1:]),
+            None if source.is_numbered else features,
+            None if source.is_numbered else label,
+            None if isinstance(source, Arrays) else [place_of[name] for name in features],
+            len(source.names),
+        )
+
+    def read(self, source: Source, given: Sequence[str] | None, label: str | None) -> Any:
+        """The samples of another file. `given` and `label` say which they are, and are not."""
+        names = choose_features(source, given, label) if given else self._find(source, label)
+        samples = read_samples(source, names)
+        found, dims = samples.shape[1:], tuple(self.dims)
+        if found == dims:
+            return samples
+        if math.prod(found) != math.prod(dims) or min(map(_long_axes, (found, dims))) > 1:
+            raise DataError(
+                f"the model takes samples of the shape {dims}, but those of {source.path} have "
+                f"{found}, from {listed(names)}; choose others with --features"
+            )
+        return samples.reshape(len(samples), *dims)
+
+    def label_in(self, source: Source) -> str:
+        if self.label and (source.matches(self.label) or self._has_our_names(source)):
+            return source.find(self.label)
+        if self.places and self._is_laid_out_alike(source):
+            others = [name for k, name in enumerate(source.names) if k not in self.places]
+            if len(others) == 1:
+                return others[0]
+        return choose_label(source, None)
+
+    def _find(self, source: Source, label: str | None) -> list[str]:
+        """By name if both files have names, and else by place."""
+        if self._has_our_names(source):
+            return choose_features(source, self.features, None)
+        if self.places and self._is_laid_out_alike(source):
+            names = [source.names[k] for k in self.places]
+            if label not in names:
+                return names
+        spare = len(source.names) - math.prod(self.dims)
+        if not label and (isinstance(source, Arrays) or spare > 0):
+            stored = source.matches(self.label) if self.label else []
+            last = source.names[-1:] if spare == 1 and not isinstance(source, Arrays) else []
+            label = next(iter(stored or _conventional_labels(source) or last), None)
+        return choose_features(source, None, label)
+
+    def _has_our_names(self, source: Source) -> bool:
+        """A table cannot have the name of a whole array, and an array need not have a column's."""
+        if self.features is None or source.is_numbered:
+            return False
+        are_columns = self.dims == [len(self.features)]
+        if not isinstance(source, Arrays):
+            return are_columns
+        return any(map(source.matches, self.features)) or (
+            are_columns and all(source.array(name).ndim == 1 for name in source.names)
+        )
+
+    def _is_laid_out_alike(self, source: Source) -> bool:
+        return not isinstance(source, Arrays) and len(source.names) == self.width
+
+
+def choose_label(source: Source, given: str | None, features: Sequence[str] = ()) -> str:
+    """The one that is named, or else one with a conventional name, or else the last column."""
+    if given is not None:
+        return source.find(given)
+    taken = set(map(source.find, features))
+    found = [name for name in _conventional_labels(source) if name not in taken]
+    if not found and not isinstance(source, Arrays):
+        found = [name for name in source.names if name not in taken][-1:]
+    if len(found) != 1:
+        raise DataError(
+            f"{source.path} does not show where its labels are; name a file of them with --label, "
+            f"or one of {listed(found or source.names)}"
+        )
+    return found[0]
+
+
+def _conventional_labels(source: Source) -> list[str]:
+    *telling, y = ([n for n in source.names if source.key(n) == key] for key in LABEL_NAMES)
+    is_coordinate = not isinstance(source, Arrays) and source.matches("x")
+    return [name for names in telling for name in names] or ([] if is_coordinate else y)
+
+
+def choose_features(source: Source, given: Sequence[str] | None, label: str | None) -> list[str]:
+    """Those that are named, or else all but the label, unless one array holds them all."""
+    if given:
+        names = list(map(source.find, given))
+        if len(set(names)) < len(names) or label in names:
+            twice = next(name for name in names if [*names, label].count(name) > 1)
+            raise DataError(f"the features and the label use {quoted(twice)} twice; name it once")
+        return names
+    names = [name for name in source.names if name != label]
+    if not names:
+        raise DataError(
+            f"{source.path} has no {source.noun} but {listed(source.names)}, so it has no "
+            "features; if it is a text table, pass --delimiter"
+        )
+    if not isinstance(source, Arrays) or len(names) == 1:
+        return names
+    usual = [n for n in names if source.key(n) in _FEATURE_NAMES and source.array(n).ndim > 1]
+    if len(usual) == 1:
+        return usual
+    if any(source.array(name).ndim > 1 for name in names):
+        raise DataError(f"name the features of {source.path} with --features: {listed(names)}")
+    return names
+
+
+def read_samples(source: Source, names: Sequence[str]) -> Any:
+    """Images come out as layers take them: with an axis of channels, which comes first."""
+    samples = source.features(names)
+    if samples.ndim == 3:
+        return samples[:, None]
+    if samples.ndim == 4 and samples.shape[3] in (1, 3, 4) and samples.shape[1] > 4:
+        return np.moveaxis(samples, 3, 1)
+    return samples
+
+
+def _long_axes(dims: tuple[int, ...]) -> int:
+    return sum(extent > 1 for extent in dims)

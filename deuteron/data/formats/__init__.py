@@ -1,0 +1,74 @@
+"""Users' data files. Read `source` first, then a format: `text`, `parquet`, `npy` or `hdf5`.
+
+Each parser is imported when a file first needs it.
+"""
+
+from __future__ import annotations
+
+import gzip
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from deuteron.data.formats.arrays import check_header, source_of
+from deuteron.data.formats.limits import DataError, parsing
+from deuteron.data.formats.npy import open_npy, open_npz
+from deuteron.data.formats.source import LABEL_NAMES, Source
+
+_SIGNATURES = {b"\x93NUMPY": "npy", b"PK\3\4": "npz", b"\x89HDF": "hdf5", b"PAR1\x15": "parquet"}
+_SUFFIXES = {".npy": "npy", ".npz": "npz", ".h5": "hdf5", ".hdf5": "hdf5", ".parquet": "parquet"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user says of a text table. The rest is found from the file."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+
+
+def open_source(path: Path, dialect: Dialect | None = None, names: Collection[str] = ()) -> Source:
+    """A file, or a folder of IDX files. `names` help to tell a table's header from its data."""
+    from deuteron.data.idx import read_idx, read_idx_folder
+
+    if path.is_dir():
+        return source_of(path, {name: a.view for name, a in read_idx_folder(path).items()})
+    if not path.is_file():  # a pipe would not do either, since every rank reads the data
+        raise DataError(f"there is no file {path}")
+    match _format(path):
+        case "npy":
+            return open_npy(path)
+        case "npz":
+            return open_npz(path)
+        case "idx":
+            array = read_idx(path)
+            check_header(path, path.name, array.shape, array.dtype)
+            return source_of(path, {path.stem: array.view})
+        case "hdf5":
+            from deuteron.data.formats.hdf5 import open_hdf5
+
+            return open_hdf5(path)
+        case "parquet":
+            from deuteron.data.formats.parquet import ParquetTable
+
+            return ParquetTable(path)
+        case _:
+            from deuteron.data.formats.text import TextTable
+
+            return TextTable(path, dialect or Dialect(), [*LABEL_NAMES, *names])
+
+
+def _format(path: Path) -> str:
+    """By the first bytes. The suffix only says what a damaged file was meant to be."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    for signature, name in _SIGNATURES.items():
+        if start.startswith(signature):
+            return name
+    if start.startswith(b"\x1f\x8b"):
+        with parsing(path, "gzip"), gzip.open(path) as unpacked:
+            start = unpacked.read(8)
+    if start.startswith(b"\0\0") and not start.startswith(b"\0\0\xfe\xff"):  # which is UTF-32
+        return "idx"
+    return _SUFFIXES.get(path.suffix.lower(), "text")

@@ -1,0 +1,97 @@
+"""HDF5 files. Only what the file itself holds is read: it may point at any other on the machine.
+
+On some damaged files the HDF5 library loops forever or allocates gigabytes, so it runs confined.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from deuteron.data.chunks import LARGE, rows_per_chunk, stored
+from deuteron.data.formats.arrays import check_header, source_of
+from deuteron.data.formats.confinement import Result, confined
+from deuteron.data.formats.limits import (
+    MOST_ARRAYS,
+    MOST_DEPTH,
+    DataError,
+    check_count,
+    check_fits,
+    parsing,
+)
+from deuteron.data.formats.source import Source, quoted
+
+_METADATA = 2**24  # bytes, which is ample for the most arrays that a file may have
+
+
+def open_hdf5(path: Path) -> Source:
+    names = _ask(path, lambda file: list(_datasets(path, file)))
+    return source_of(path, {name: functools.partial(_array, path, name) for name in names})
+
+
+def _ask(path: Path, question: Callable[[Any], Result], size: int = 0) -> Result:
+    with parsing(path, "HDF5"):
+        size += min(path.stat().st_size, _METADATA)
+        return confined(lambda: question(_opened(path)), size)
+
+
+def _opened(path: Path) -> Any:
+    return h5py.File(path, "r", locking=False)  # many parallel file systems have no locks
+
+
+def _datasets(path: Path, file: Any) -> Iterator[str]:
+    """Links are listed without being followed, and a group that holds itself is entered once."""
+    pending, seen, count = [("", file["/"])], {file["/"].id}, 0
+    while pending:
+        prefix, group = pending.pop()
+        check_count(path, prefix.count("/"), MOST_DEPTH, "levels of groups")
+        check_count(path, count := count + len(group), MOST_ARRAYS, "arrays and groups")
+        for name in group:
+            item = group[name] if _is_here(group, name) else None
+            if not isinstance(item, h5py.Group):
+                yield prefix + name
+            elif item.id not in seen:
+                seen.add(item.id)
+                pending.append((f"{prefix}{name}/", item))
+
+
+def _is_here(group: Any, name: str) -> bool:
+    return isinstance(group.get(name, getlink=True), h5py.HardLink)
+
+
+def _array(path: Path, name: str) -> Any:
+    shape, dtype, chunk = _ask(path, lambda file: _header(path, file, name))
+    is_text = dtype.kind in "OS"
+    if is_text or math.prod(shape) <= LARGE:
+        entry_size = dtype.itemsize + 128 * is_text  # each string is a Python object
+        check_fits(path, size := (math.prod(shape) + math.prod(chunk)) * entry_size)
+        return _ask(path, lambda file: file[name][...], size)
+
+    def read(start: int, stop: int) -> Any:
+        with parsing(path, "HDF5"), _opened(path) as file:
+            return file[name][start:stop]
+
+    # Ours are multiples of the file's chunks where those are small, so that none is unpacked twice.
+    step = rows_per_chunk(shape[1:])
+    return stored(read, shape, dtype, range(0, shape[0], step - step % chunk[0] or step))
+
+
+def _header(path: Path, file: Any, name: str) -> tuple[tuple[int, ...], Any, tuple[int, ...]]:
+    """The array's shape, its type, and the shape of its chunks."""
+    dataset = file[name] if _is_here(file, name) else None
+    if dataset is None or dataset.is_virtual or dataset.external:
+        raise DataError(
+            f"{path}: {quoted(name)} is a link, or is stored in another file, and that is not "
+            "followed; name the array and the file that hold the data"
+        )
+    shape, dtype, chunk = dataset.shape or (), dataset.dtype, dataset.chunks or (1,)
+    check_header(path, name, shape, dtype)
+    check_fits(path, math.prod(chunk) * dtype.itemsize)
+    if dtype.kind not in "biuf" and not h5py.check_string_dtype(dtype):
+        raise DataError(f"{path}: {quoted(name)} must hold plain numbers or text")
+    return shape, dtype, chunk

@@ -1,0 +1,86 @@
+"""NumPy's .npy and .npz files. A header is checked before anything is allocated for it."""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+import zipfile
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from deuteron.data.chunks import stored
+from deuteron.data.formats.arrays import check_header, source_of
+from deuteron.data.formats.limits import (
+    MOST_ARRAYS,
+    MOST_NPY_HEADER,
+    DataError,
+    check_count,
+    check_fits,
+    parsing,
+)
+from deuteron.data.formats.source import Source, quoted
+
+
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype[Any]
+    size: int
+
+
+def open_npy(path: Path) -> Source:
+    with path.open("rb") as file, parsing(path, ".npy"):
+        shape, is_fortran, dtype, offset = _header(path, path.name, file, path.stat().st_size)
+    row_size = math.prod(shape[1:]) * dtype.itemsize
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        """Each chunk has a map of its own, so that its pages are let go with it."""
+        if is_fortran:
+            return np.array(np.memmap(path, dtype, "r", offset, shape, "F")[start:stop])
+        first = offset + start * row_size
+        return np.array(np.memmap(path, dtype, "r", first, (stop - start, *shape[1:])))
+
+    array = stored(read, shape, dtype)
+    if dtype.names:  # records are a table with names
+        return source_of(path, {n: functools.partial(array.__getitem__, n) for n in dtype.names})
+    return source_of(path, {path.stem: lambda: array})
+
+
+def open_npz(path: Path) -> Source:
+    with parsing(path, ".npz"), zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.namelist() if member.endswith(".npy")]
+    check_count(path, len(members), MOST_ARRAYS, "arrays")
+    if not members:
+        raise DataError(f"{path} holds no NumPy arrays; unpack a zip, or save a spreadsheet as CSV")
+    return source_of(path, {m[:-4]: functools.partial(_member, path, m) for m in members})
+
+
+def _member(path: Path, member: str) -> Any:
+    with parsing(path, ".npz"), zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        check_fits(path, size := archive.getinfo(member).file_size)
+        _header(path, member[:-4], file, size)
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
+
+
+def _header(path: Path, name: str, file: IO[bytes], file_size: int) -> _Header:
+    major, _ = npy.read_magic(file)
+    length = file.read(2 if major == 1 else 4)
+    count = int.from_bytes(length, "little")
+    check_count(path, count, MOST_NPY_HEADER, "bytes in an array's header")
+    parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+    header = _Header(*parse(io.BytesIO(length + file.read(count))), file.tell())
+    if header.dtype.hasobject:
+        raise DataError(
+            f"{path}: {quoted(name)} holds pickled objects, which could run code; save it as "
+            "numbers, or as text with .astype(str)"
+        )
+    if header.size + math.prod(header.shape) * header.dtype.itemsize != file_size:
+        raise ValueError(f"its size does not fit the shape {header.shape}")
+    check_header(path, name, header.shape, header.dtype)
+    return header

@@ -1,0 +1,83 @@
+"""Numbers as people write them, with a decimal point or a decimal comma."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from deuteron.data.formats.source import MISSING, quoted
+
+_SPACES = " \u00a0\u202f'’"  # which can only stand between thousands
+_EXPONENT = "([eE][+-]?[0-9]+)?"
+_NUMBER = rf"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}$"
+_LIKE_A_NUMBER = re.compile(rf"[+−-]?[.,]?[0-9][0-9.,{_SPACES}]*{_EXPONENT}")
+_EITHER_WAY = "^[+−-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"  # such as 1.234
+_CUSTOMARY = {",": ".", ";": ","}  # the decimal mark that goes with a delimiter
+
+
+def is_like_a_number(text: str) -> bool:
+    return _LIKE_A_NUMBER.fullmatch(text) is not None
+
+
+@dataclass(frozen=True)
+class Numerals:
+    """How a table writes numbers. Only the user can say that a point or comma groups thousands."""
+
+    decimal: str | None  # None if nothing tells
+    is_stated: bool = False
+
+    @classmethod
+    def shown_by(cls, cells: Any, delimiter: str) -> Numerals:
+        """The mark that most cells use in a way that leaves no doubt."""
+        cells = cells.filter(pc.invert(pc.match_substring_regex(cells, _EITHER_WAY)))
+        votes = {
+            mark: pc.match_substring_regex(cells, rf"^[+−-]?[0-9]*[{mark}][0-9]+{_EXPONENT}$")
+            for mark in ".,"
+        }
+        mark = max(votes, key=lambda mark: votes[mark].true_count)
+        return cls(mark if votes[mark].true_count else _CUSTOMARY.get(delimiter))
+
+    def parse(self, cells: Any) -> NDArray[Any]:
+        """Arrow's strings as float64, with NaN for each that is not a number."""
+        if self.decimal == "." or not self._have_marks(cells):
+            try:
+                return _as_floats(cells)
+            except pa.ArrowInvalid:
+                pass  # the slow way deals with each cell by itself
+        cells = pc.replace_substring(cells, "−", "-")
+        groups = _SPACES + (".," if self.is_stated else "").replace(self.decimal or "", "")
+        grouped = (
+            rf"^[+-]?[1-9][0-9]{{0,2}}([{groups}][0-9]{{3}})+([{self.decimal or '.'}][0-9]*)?$"
+        )
+        joined = pc.replace_substring_regex(cells, f"[{groups}]", "")
+        cells = pc.if_else(pc.match_substring_regex(cells, grouped), joined, cells)
+        if self.decimal != ".":
+            cells = pc.replace_substring(cells, ".", "?")
+        if self.decimal == ",":
+            cells = pc.replace_substring(cells, ",", ".")
+        return _as_floats(pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, "nan"))
+
+    def objection(self, text: str | None, remedy: str) -> str:
+        """Why that cell is not a finite number, and what to do."""
+        if not text:
+            return MISSING
+        if not self.is_stated and is_like_a_number(text) and re.search("[.,]", text):
+            return (
+                f"{quoted(text)} is ambiguous, since a point or a comma may mark decimals or "
+                "thousands; correct it, or say which marks decimals with --decimal"
+            )
+        return f"{quoted(text)} is not a number; correct it, or {remedy}"
+
+    @staticmethod
+    def _have_marks(cells: Any) -> bool:
+        return any(pc.any(pc.match_substring(cells, mark)).as_py() for mark in ".,")
+
+
+def _as_floats(cells: Any) -> NDArray[Any]:
+    numbers: NDArray[Any] = pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
+    return numbers

@@ -1,0 +1,126 @@
+"""What all formats have in common: named columns or arrays, with a row for each sample."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deuteron.data.chunks import chunks_of
+from deuteron.data.formats.limits import MOST_COLUMNS, DataError, check_count
+
+Task: TypeAlias = Literal["classification", "regression"]
+
+LABEL_NAMES = ("label", "labels", "target", "targets", "class", "y")
+MISSING = "the value is missing; fill it in, or remove the row"
+_LARGEST = np.finfo(np.float32).max
+
+
+class Source(ABC):
+    """A data file. Nothing but its names is read until it is asked for."""
+
+    noun = "column"
+    is_numbered = False  # whether the file has no names, so that 1, 2, … stand in for them
+
+    def __init__(self, path: Path, names: Sequence[str]) -> None:
+        if not names:
+            raise DataError(f"{path} holds no data")
+        check_count(path, len(names), MOST_COLUMNS, f"{self.noun}s")
+        name, count = Counter(names).most_common(1)[0]
+        if count > 1:
+            raise DataError(f"{path} has {count} {self.noun}s named {quoted(name)}; rename them")
+        self.path, self.names = path, list(names)
+
+    @abstractmethod
+    def features(self, names: Sequence[str]) -> Any:
+        """A NumPy or Dask array of finite numbers."""
+
+    @abstractmethod
+    def target(self, name: str, task: Task | None) -> NDArray[Any]:
+        """Finite numbers, booleans, or class names as Python strings."""
+
+    def parts(self) -> tuple[Source, Source | None]:
+        """The training part, and the test part if the file has one."""
+        return self, None
+
+    def key(self, name: str) -> str:
+        return loosely(name)
+
+    def matches(self, name: str) -> list[str]:
+        """Those that are spelled like `name`. The very same spelling beats all others."""
+        found = self._by_key.get(self.key(name), [])
+        return [name] if name in found else found
+
+    def find(self, name: str) -> str:
+        found = self.matches(name)
+        if len(found) > 1:
+            raise DataError(f"in {self.path}, {quoted(name)} could be any of {listed(found)}")
+        if not found:
+            raise DataError(
+                f"{self.path} has no {self.noun} {quoted(name)}; it has {listed(self.names)}"
+            )
+        return found[0]
+
+    def row_number(self, row: int) -> int:
+        return row + 1
+
+    def called(self, name: str) -> str:
+        return f"{self.noun} {name if self.is_numbered else quoted(name)}"
+
+    def fault(self, row: int, name: str, problem: str) -> DataError:
+        return DataError(f"{self.path}, row {self.row_number(row)}, {self.called(name)}: {problem}")
+
+    def finite(self, array: Any, names: Sequence[str]) -> Any:
+        """`array`, once it has passed. It has either one name, or one for each column."""
+        for rows, chunk in chunks_of(array):
+            if chunk.dtype.kind == "f" and not (is_fine := abs(chunk) <= _LARGEST).all():
+                row, *entry = map(int, np.unravel_index(is_fine.argmin(), chunk.shape))
+                value, name = chunk[row, *entry], names[entry[0] if len(names) > 1 else 0]
+                problem = "is too large" if np.isfinite(value) else "is not a finite number"
+                if len(names) == 1 and chunk[0].size > 1:
+                    problem = f"in column {', '.join(str(k + 1) for k in entry)} {problem}"
+                raise self.fault(
+                    rows.start + row, name, f"{value} {problem}; correct it, or remove the row"
+                )
+        return array
+
+    def class_names(self, texts: Iterable[str | None], name: str) -> NDArray[Any]:
+        """Only what cannot be seen is evened out: outer spaces, and how accents are encoded."""
+        tidy = functools.cache(lambda text: unicodedata.normalize("NFC", text.strip(" \0")))
+        names = np.array([tidy(text or "") for text in texts], object)
+        if (is_missing := names == "").any():
+            raise self.fault(int(is_missing.argmax()), name, MISSING)
+        return names
+
+    @functools.cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in self.names:
+            names[self.key(name)].append(name)
+        return names
+
+
+def loosely(name: str) -> str:
+    """A name without its letter case, spaces and underscores."""
+    return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def numbered(count: int) -> list[str]:
+    return [str(k + 1) for k in range(min(count, MOST_COLUMNS + 1))]
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 40 else text[:40] + "…")
+
+
+def listed(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - 12:,} more" if len(names) > 12 else ""
+    return ", ".join(map(quoted, names[:12])) + rest

@@ -1,0 +1,71 @@
+"""What a model is to predict: classes, or numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deuteron.data.formats.limits import MOST_CLASSES, DataError
+from deuteron.data.formats.source import Task, quoted
+
+
+def encode(
+    parts: Sequence[NDArray[Any]], task: Task | None, where: str
+) -> tuple[NDArray[Any], list[str] | None]:
+    """All parts' rows as class numbers, and the classes' names; or as (n, k) floats, and None."""
+    parts = [part.reshape(len(part), -1) for part in parts]
+    if task != "regression":
+        parts = [part.argmax(axis=1)[:, None] if _is_one_hot(part) else part for part in parts]
+    if len({part.shape[1] for part in parts}) > 1:
+        raise DataError(f"{where} has another shape in the test data")
+    is_text, width = any(part.dtype == object for part in parts), parts[0].shape[1]
+    if task is None and not is_text and (width > 1 or not all(map(_is_whole, parts))):
+        task = "regression"
+    if task == "regression":
+        if is_text:
+            raise DataError(f"{where} holds text, but a regression needs numbers")
+        return np.concatenate(parts, dtype=np.float64), None
+    if width > 1:
+        raise DataError(f"{where} must have one class in each row, not {width} numbers")
+    codes, classes = _classes([part[:, 0] for part in parts])
+    _check_plausible(classes, len(codes), task, where)
+    return codes, classes
+
+
+def _is_one_hot(rows: NDArray[Any]) -> bool:
+    return rows.shape[1] > 1 and bool(np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all())
+
+
+def _is_whole(numbers: NDArray[Any]) -> bool:
+    return numbers.dtype.kind != "f" or bool((numbers == np.trunc(numbers)).all())
+
+
+def _classes(parts: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], list[str]]:
+    """Their order depends on the names alone, so not on the format or the order of the rows."""
+    names = [{value: _name(value) for value in set(part.tolist())} for part in parts]
+    classes = sorted({name for own in names for name in own.values()})
+    with contextlib.suppress(ValueError):
+        classes = sorted(classes, key=float)
+    code_of = {name: code for code, name in enumerate(classes)}
+    codes = (code_of[own[v]] for own, part in zip(names, parts, strict=True) for v in part.tolist())
+    return np.fromiter(codes, np.int32), classes
+
+
+def _name(value: object) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _check_plausible(classes: Sequence[str], rows: int, task: Task | None, where: str) -> None:
+    if len(classes) < 2:
+        raise DataError(f"{where} is {quoted(classes[0])} in all rows; choose another with --label")
+    if len(classes) > (MOST_CLASSES if task else max(20, 2 * math.sqrt(rows))):
+        remedy = "pass --task regression or --task classification, or choose another with --label"
+        raise DataError(
+            f"{where} has {len(classes):,} distinct values in {rows:,} rows, which is a lot for "
+            f"classes; {f'the limit is {MOST_CLASSES:,}' if task else remedy}"
+        )

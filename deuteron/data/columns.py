@@ -28,6 +28,8 @@ class Columns:
 
     @classmethod
     def of(cls, source: Source, features: list[str], label: str | None, samples: Any) -> Columns:
+        if label and isinstance(source, Arrays) and source.key(label) in LABEL_NAMES:
+            label = source.key(label)  # predictions are not headed "y_train"
         place_of = {name: k for k, name in enumerate(source.names)}
         return cls(
             list(samples.shape[1:]),

@@ -83,7 +83,7 @@ def hold_out(classes: NDArray[Any], fraction: float) -> NDArray[np.bool_]:
 def _sources(request: Request) -> tuple[Source, Source | None]:
     whole = request.open(request.path)
     train, test = whole.parts()
-    if request.label in whole.names and request.label not in train.names:
+    if {request.label, *request.features} & (set(whole.names) - set(train.names)):
         train, test = whole, None
     if request.test_path:
         other, own_test = request.open(request.test_path).parts()

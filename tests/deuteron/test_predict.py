@@ -92,6 +92,15 @@ def test_a_regression_reports_and_predicts_in_the_original_units(tmp_path, capsy
     assert results["test_loss"] < 0.1 * price.var()
 
 
+def test_arrays_are_found_by_their_stored_names(tmp_path, capsys):
+    np.savez(path := tmp_path / "data.npz", x=-X, embedding=X, size=X[:, ::2])
+    names = "--features", "embedding", "--label", "size"
+    train(path, *names, *QUICKLY, "--checkpoint", tmp_path / "saved")
+    found = predict(capsys, tmp_path / "saved", path)
+    assert list(found) == ["size_0", "size_1"]
+    assert np.mean((found.to_numpy() - X[:, ::2]) ** 2) < 0.1 * X[:, ::2].var()
+
+
 def test_a_checkpoint_resumes_by_itself_but_not_on_other_data(tmp_path, capsys):
     path, saving = write(tmp_path / "data.csv", X, Y), ("--checkpoint", tmp_path / "saved")
     train(path, "--epochs", 2, *saving, "--checkpoint-steps", 2)

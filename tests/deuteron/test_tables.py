@@ -94,6 +94,7 @@ def test_the_header_and_the_label_are_found(tmp_path, content, numbers, names):
         ("a,b\n1,u\n2,u\n", "column 'b' is 'u' in all rows"),
         ("a,b\n" + "".join(f"1,{k}\n" for k in range(50)), "pass --task regression"),
         ("1," * 100_001 + "\n", "more than 100,000 columns"),
+        ("," * 2**23 + "\n", "characters in a line"),
         (b"\xd0\xcf\x11\xe0\0\0", "is none of CSV"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",

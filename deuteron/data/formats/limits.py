@@ -10,6 +10,7 @@ from pathlib import Path
 
 MOST_AXES = 16
 MOST_COLUMNS = 100_000
+MOST_LINE = 2**23  # characters
 MOST_ARRAYS = 10_000  # in an .npz file; in an HDF5 file, groups count too
 MOST_DEPTH = 16  # of HDF5 groups
 MOST_NPY_HEADER = 10_000  # bytes

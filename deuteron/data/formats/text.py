@@ -21,7 +21,14 @@ from numpy.typing import NDArray
 from deuteron.data.chunks import CHUNK
 from deuteron.data.formats import Dialect
 from deuteron.data.formats.header import Row, find_delimiter, find_header
-from deuteron.data.formats.limits import MOST_COLUMNS, DataError, check_count, check_fits, parsing
+from deuteron.data.formats.limits import (
+    MOST_COLUMNS,
+    MOST_LINE,
+    DataError,
+    check_count,
+    check_fits,
+    parsing,
+)
 from deuteron.data.formats.numerals import Numerals, is_like_a_number
 from deuteron.data.formats.source import Source, Task, numbered
 
@@ -137,7 +144,7 @@ def _rows(path: Path, dialect: Dialect) -> tuple[str, Iterator[tuple[int, Row]]]
     """The delimiter, and each row that is not blank, with its number."""
     lines = _lines(path, dialect.encoding)
     head = list(itertools.islice(lines, _HEAD))
-    if any("\0" in line.strip("\0\r\n") for line in head[:1]):
+    if head and "\0" in head[0].strip("\0\r\n"):
         raise _not_a_table(path)
     hint = re.match(r'"?sep=([^"\r\n])', head[0], re.IGNORECASE) if head else None  # Excel's
     if hint:
@@ -179,7 +186,10 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str]:
             f"{path}, row {row + 1}: the text is not {encoding}; save it as UTF-8, or pass "
             "--encoding, such as cp1252 for Western Windows"
         ) from None
-    return io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
+    text = io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
+    while line := text.readline(MOST_LINE + 1):
+        check_count(path, len(line), MOST_LINE, "characters in a line")
+        yield line
 
 
 def _not_a_table(path: Path) -> DataError:

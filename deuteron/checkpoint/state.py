@@ -11,6 +11,7 @@ from typing import Any
 
 from deuteron.checkpoint import graph, manifest, shards, store
 from deuteron.checkpoint.manifest import Manifest, OptimizerEntry, Piece, WeightsEntry, as_json
+from deuteron.engine.handover import require_same_shape
 from deuteron.engine.session import Session
 from deuteron.engine.signature import difference, graph_nodes
 from deuteron.files import write_on_root
@@ -100,6 +101,8 @@ def restore(
     known = {origin: place for place, origin in enumerate(origins or network.origins)}
     pairs = zip(network.weights, network.origins, strict=True)
     places = {weights: known[origin] for weights, origin in pairs if origin in known}
+    for weights, place in places.items() if origins else ():
+        require_same_shape(weights, found.weights[place].shape == weights.shape.matrix)
     with _reading(network.grid.comm, folder):
         kept = dict(_optimizer_entries(session, places, found.weights))
         keys = {key for shard in found.shards for key in shard}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from deuteron.engine.session import Session
 from distmat import DistMatrix
+from layers import Weights
 
 
 def hand_over(old: Session, new: Session) -> None:
@@ -15,11 +16,7 @@ def hand_over(old: Session, new: Session) -> None:
     places = zip(new.network.origins, new.network.weights, strict=True)
     pairs = [(known[origin], weights) for origin, weights in places if origin in known]
     for source, target in pairs:
-        if source.shape != target.shape:
-            raise ValueError(
-                f"the model cannot go on training, because {target.label} would change in shape; "
-                "call model.setup(...) to start afresh"
-            )
+        require_same_shape(target, source.shape == target.shape)
     new.steps_done, new.epochs_done = old.steps_done, old.epochs_done
     for source, target in pairs:
         _move(source.values, target.values)
@@ -29,6 +26,14 @@ def hand_over(old: Session, new: Session) -> None:
             now.optimizer = was.optimizer if was.given == now.given else now.optimizer
             for name in (name for name in was.matrices if name in now.matrices):
                 _move(was.matrices[name], now.matrices[name])
+
+
+def require_same_shape(weights: Weights, is_same: bool) -> None:
+    if not is_same:
+        raise ValueError(
+            f"the model cannot go on training, because {weights.label} would change in shape; "
+            "call model.setup(...) to start afresh"
+        )
 
 
 def _move(source: DistMatrix, target: DistMatrix) -> None:

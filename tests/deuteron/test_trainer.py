@@ -185,7 +185,7 @@ def test_mistakes_that_would_otherwise_train_in_silence():
         run(model, LINE)
     with pytest.warns(UserWarning, match="no objective_function"):
         run(lbann.Model(1, lbann.Input(data_field="x")), LINE)
-    with pytest.raises(ValueError, match=r"seeds are \[0, 1\]"):
+    with pytest.raises(ValueError, match="seed = 0 in rank 0, but 1 in rank 1"):
         on_grid((2, 1), lambda grid: regression().setup(2, {"x": 1, "y": 1}, seed=grid.rank))
 
 

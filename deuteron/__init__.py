@@ -9,35 +9,29 @@ scripts in, and `cli` is the command line. `api` lists the public names.
 import importlib as _importlib
 import sys as _sys
 import typing as _typing
+from importlib.util import find_spec as _find_spec
 
 from deuteron import shadowing as _shadowing
 
 _LAZY = "contrib has_feature launcher lbann_pb2 reader_pb2 util"
-_LAZY_PACKAGES = ("compat", "models", "modules", "proto")
-_loading = False
 
 
 def _load() -> None:
-    global _loading
-    if _loading:  # `from deuteron import x` asks for the attribute before it tries the module
-        return
     _shadowing.check()
-    _loading = True
-    try:
-        api = _importlib.import_module("deuteron.api")
-    finally:
-        _loading = False
+    api = _importlib.import_module("deuteron.api")
     globals().update({name: getattr(api, name) for name in api.__all__}, __all__=api.__all__)
 
 
 def __getattr__(name: str) -> _typing.Any:
     """LBANN's further names, such as `modules` and `reader_pb2`, load at their first use."""
+    # `from deuteron import x` asks here before it tries the module, even while we are loading.
+    if name.islower() and name[0] != "_" and _find_spec(f"deuteron.{name}"):
+        _shadowing.check()
+        return _importlib.import_module(f"deuteron.{name}")
     if "__all__" not in globals() and (name == "__all__" or not name.startswith("_")):
         _load()
     if name in globals():
         return globals()[name]
-    if name in _LAZY_PACKAGES:
-        return _importlib.import_module(f"deuteron.{name}")
     is_lbanns = name in _LAZY.split() or name[:1].isupper()
     if is_lbanns and hasattr(lbann := _importlib.import_module("deuteron.compat.lbann"), name):
         return getattr(lbann, name)

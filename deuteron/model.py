@@ -226,6 +226,10 @@ class Model:
 
     def step(self, purpose: Purpose, batch: Batch) -> tuple[dict[str, float], Results]:
         """The objective and metrics of one mini-batch, and what else its step leaves behind."""
+        if "classes" in self.data_info:
+            from deuteron.data.classes import numbered
+
+            batch = numbered({"given": batch}, self.data_info)["given"]
         session = self.session
         size = session.count_samples(batch, purpose)
         if size > session.batch_size:
@@ -270,7 +274,7 @@ class Model:
             known[name].values.assign(matrix)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint into this folder, for `deuteron.load`. It replaces those there."""
+        """Write a checkpoint into this folder, for `load`. It replaces an earlier `save`."""
         from deuteron import checkpoint
 
         if reason := checkpoint.save(self, Path(path)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -23,8 +24,16 @@ def deferred(on_signal: Callable[[], object]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    arrived = []
-    before = signal.signal(signal.SIGTERM, lambda *_: arrived.append(on_signal()))
+    arrived, process = [], os.getpid()
+
+    def handle(*_: object) -> None:
+        if os.getpid() == process:
+            arrived.append(on_signal())
+        else:  # a forked child has inherited this
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+    before = signal.signal(signal.SIGTERM, handle)
     try:
         yield
     finally:

@@ -108,7 +108,9 @@ class Run:
         self._keeps_gradients |= gradients
 
     def execute(self, epochs: int) -> None:
-        self.last_epoch = self.epoch + epochs
+        """A checkpoint may be of a script's later run. This one then only tests."""
+        start = self.progress.next_start
+        self.last_epoch = (self.epoch if start is None else start) + epochs
         # A fault in the test data must not wait until training is over.
         for mode, split in self.splits.items():
             with blaming(f'the "{mode}" data'):
@@ -118,14 +120,19 @@ class Run:
         require_same_run(self.model.grid.comm, plan | {"optimizer": self.session.optimizer})
         with self._with_callbacks():
             self._notify("on_train_begin")
-            if self.progress.validation_is_due:
+            is_past = (
+                self.epoch + bool(self.progress.samples_done) > self.last_epoch and self.is_resumed
+            )
+            self.progress.next_start = self.last_epoch if is_past else None
+            if self.progress.validation_is_due and not is_past:
                 self._close_epoch()
             while self.epoch < self.last_epoch and not self.should_stop:
                 self._pass("train", "epoch", "train")
                 self._close_epoch()
             self._notify("on_train_end")
             self._pass("test", "test", "evaluate")
-        self.model.progress = Progress()
+        if not is_past:
+            self.model.progress = Progress()
 
     def _close_epoch(self) -> None:
         self._pass("validate", "validation", "evaluate")

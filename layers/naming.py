@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ class RankCounter:
     """A class attribute that counts instances. Each simulated rank has a count of its own."""
 
     def __init__(self, key: str) -> None:
-        self._key = f"{key} count"
+        self._key, self._pattern = f"{key} count", rf"{key}(\d{{1,18}})"
 
     def __get__(self, instance: object, owner: type) -> int:
         return int(rank_state().get(self._key, 0))
@@ -21,6 +22,11 @@ class RankCounter:
     def advance(self) -> int:
         count = rank_state()[self._key] = self.__get__(None, object) + 1
         return count
+
+    def skip(self, names: Iterable[str]) -> None:
+        """Go past these automatic names, of objects that were read from a file."""
+        numbers = (int(m[1]) for name in names if (m := re.fullmatch(self._pattern, name)))
+        rank_state()[self._key] = max([self.__get__(None, object), *numbers])
 
 
 def check_name(name: object) -> None:

@@ -13,7 +13,7 @@ import layers
 from layers import strategy
 from layers.initializers import Initializer
 from layers.layer import Layer
-from layers.naming import blaming
+from layers.naming import RankCounter, blaming
 from layers.operator_layer import OperatorLayer
 from layers.weights import Weights
 from operators import DataType
@@ -96,6 +96,8 @@ def graph_from_proto(messages: Sequence[Any], weights: Mapping[str, Weights]) ->
             layer.children = named("layer", message.children, graph)
             layer.hint_layer = next(iter(named("layer", [message.hint_layer], graph)), None)
     _complete_links(list(graph.values()))
+    RankCounter("layer").skip(graph)
+    RankCounter("weights").skip(weights)
     return graph
 
 

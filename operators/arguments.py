@@ -13,6 +13,7 @@ import difflib
 import enum
 import inspect
 import numbers
+import os
 import sys
 import types
 import typing
@@ -76,6 +77,8 @@ class Argument:
     def _one(self, value: Any) -> Any:
         if isinstance(value, np.generic | np.ndarray) and value.size == 1:
             value = value.item()
+        if self.kind is str and isinstance(value, os.PathLike):
+            value = os.fspath(value)
         if self.choices and value not in self.choices:
             choices = ", ".join(map(repr, self.choices))
             raise ValueError(f"{self.name} must be one of {choices}, not {value!r}")
@@ -137,6 +140,17 @@ class Declared:
         for name, argument in self.arguments.items():
             if argument.required and getattr(self, name) is None:
                 raise ValueError(f"{self.label} needs the argument {name}")
+
+    def check_storable(self) -> None:
+        """A stored object is made again from its declared arguments alone."""
+        known = self._accepted_names()
+        for name, given in list(inspect.signature(type(self).__init__).parameters.items())[1:]:
+            is_variadic = given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD)
+            if not is_variadic and (name not in known or given.default is given.empty):
+                raise TypeError(
+                    f"{type(self).__name__} cannot be stored, since its __init__ takes {name}; "
+                    "declare its arguments as annotated class attributes instead"
+                )
 
     def _described(self, title: str, details: dict[str, Any]) -> str:
         """In the form of LBANN's `description`."""

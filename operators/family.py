@@ -61,6 +61,7 @@ class Family:
         if kind in self._names:
             getattr(message, self._names[kind]).CopyFrom(self._arguments(kind)(**given))
         else:
+            member.check_storable()
             message.custom.Pack(self._arguments(kind)(**given))
         return message
 

@@ -40,6 +40,8 @@ def _parameters(kind: type[Operator]) -> Any:
 
 def to_proto(op: Operator) -> Any:
     op.check_arguments()
+    if not op.is_built_in():
+        op.check_storable()
     if (
         type(op) is not (known := Operator.registry[name := type(op).__name__])
         and known.is_built_in()

@@ -45,6 +45,8 @@ class CallbackCheckpoint(Callback):
 
         checked_count(f"{self.label}: keep", self.keep, least=0)
         self._folder = Path(self.checkpoint_dir, run.trainer.name).absolute()
+        if not store.checkpoints(self._folder) and store.checkpoints(self._folder.parent):
+            self._folder = self._folder.parent  # that of `model.save`, or a trainer's own
         self._step_periods = list(filter(None, [self.checkpoint_steps, self.ckpt_dist_steps]))
         self._epoch_periods = list(filter(None, [self.checkpoint_epochs, self.ckpt_dist_epochs]))
         has_period = bool(self._step_periods or self._epoch_periods or self.checkpoint_secs)
@@ -78,12 +80,12 @@ class CallbackCheckpoint(Callback):
         is_time = 0 < self.checkpoint_secs <= time.monotonic() - self._saved_at
         run.model.grid.comm.allreduce(votes := np.array([is_time, self._is_terminated], np.int64))
         if (is_due or votes.any()) and self._moment(run) != self._saved:
-            checkpoint.save(run.model, self._folder, self.keep)
+            checkpoint.save(run.model, self._folder, self.keep, is_periodic=True)
             run.model.loaded_from.add(str(self._folder))
             self._saved, self._saved_at = self._moment(run), time.monotonic()
         if votes[1]:
             if run.is_root:
-                notice = f"Stopped by SIGTERM after step {run.step}; resume from {self._folder}"
+                notice = f"Stopped by SIGTERM after step {run.step}; start it again to resume"
                 print(notice, file=sys.stderr, flush=True)
             raise termination.Terminated
 
@@ -97,7 +99,8 @@ class CallbackCheckpoint(Callback):
         if not manifests:
             return
         folder, found = max(manifests.items(), key=lambda item: item[1].steps)
-        if found.steps > run.step or found.steps == run.step == 0:
+        is_pending = run.step == 0 or run.progress.next_start is not None
+        if found.steps > run.step or (found.steps == run.step and is_pending):
             state.restore(model, folder, found)
             run.is_resumed = True
             if run.is_root:

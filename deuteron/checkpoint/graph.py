@@ -20,6 +20,9 @@ FILE = "model.prototext"
 
 def write(model: Model, folder: Path) -> int | str:
     """Returns the checksum, or why the model has no stored form. A script can still resume it."""
+    layers = set(model.session.network.blueprint.layers)
+    if cut := next((x for x in layers if x.output_per_child and set(x.children) - layers), None):
+        return f"{cut.label} has a child that is not part of the model"
     try:
         message = graph_message(*model.session.network.blueprint)
         message.name, message.num_epochs = model.name, model.epochs
@@ -31,14 +34,13 @@ def write(model: Model, folder: Path) -> int | str:
     return zlib.crc32(text)
 
 
-def read(folder: Path, checksum: int | str) -> tuple[Model, Optimizer | None]:
-    if isinstance(checksum, str):
-        raise TypeError(
-            f"its model could not be stored ({checksum}). Build the model in a script, and give "
-            "it CallbackCheckpoint(restart_dir=...)"
-        )
+def read(folder: Path, checksum: int) -> bytes:
     if zlib.crc32(text := read_at_most(folder / FILE, MOST_BYTES)) != checksum:
         raise ValueError(f"{FILE} is damaged (its checksum is wrong)")
+    return text
+
+
+def build(text: bytes) -> tuple[Model, Optimizer | None]:
     _, model, _, optimizer = from_proto(parsed_text(text))
     if model is None:
         raise ValueError(f"{FILE} holds no model")

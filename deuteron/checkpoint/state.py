@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from deuteron.checkpoint import graph, manifest, shards, store
 from deuteron.checkpoint.manifest import Manifest, OptimizerEntry, Piece, WeightsEntry, as_json
 from deuteron.engine.handover import require_same_shape
 from deuteron.engine.session import Session
-from deuteron.engine.signature import difference, graph_nodes
+from deuteron.engine.signature import difference, graph_nodes, swap
 from deuteron.files import write_on_root
 from deuteron.model import Model
 from distmat import Communicator, DistMatrix, Grid
@@ -23,12 +24,12 @@ from layers import Weights
 from layers.naming import blaming
 
 
-def save(model: Model, folder: Path, keep: int = 1) -> str | None:
+def save(model: Model, folder: Path, keep: int = 1, is_periodic: bool = False) -> str | None:
     """Add a checkpoint to the folder. Returns the reason, if `load` will not be able to open it."""
     session, comm = model.session, model.grid.comm
     places = {weights: place for place, weights in enumerate(session.network.weights)}
     stored: int | str = 0
-    with store.adding(comm, folder, keep) as draft:
+    with store.adding(comm, folder, keep, is_periodic) as draft:
         with store.writing(comm, folder):
             own = shards.write(draft, comm.rank, _matrices(session, places, session.optimizers))
             store.flush(*[shards.path(draft, comm.rank)] * bool(own))
@@ -46,7 +47,9 @@ def load(
     grid: Grid | None = None,
     backend: str | Backend | None = None,
     batch_size: int | None = None,
+    trains: bool = True,
 ) -> Model:
+    """`deuteron.load`. Unless it `trains`, the model needs no memory for the default optimizer."""
     if grid is not None and not isinstance(grid, Grid):
         raise TypeError(f"grid must be a distmat.Grid, such as Grid(height=2), not {grid!r}")
     comm, folder = (grid := grid or Grid.tall()).comm, None
@@ -56,13 +59,20 @@ def load(
     assert folder is not None
     found = read_manifest(comm, folder)
     with _reading(comm, folder):
-        model, optimizer = graph.read(folder, found.graph)
+        text = graph.read(folder, found.graph) if isinstance(found.graph, int) else b""
+    with failing_together(comm), blaming(f"the checkpoint {folder}"):
+        if isinstance(found.graph, str):
+            raise ValueError(
+                f"its model could not be stored ({found.graph}). Build the model in a script, and "
+                "give it CallbackCheckpoint(restart_dir=...)"
+            )
+        model, optimizer = graph.build(text)
     model.data_info = found.data_info
-    settings = optimizer, grid, found.dtype, found.seed, backend
+    settings = optimizer if trains else None, grid, found.dtype, found.seed, backend
     with blaming(f"the checkpoint {folder}"):
         model.setup(batch_size or found.batch_size, found.input_dims, *settings)
     restore(model, folder, found)
-    model.progress.should_stop = False
+    model.progress.should_stop, model.progress.next_start = False, None
     return model
 
 
@@ -72,12 +82,13 @@ def read_manifest(comm: Communicator, folder: Path) -> Manifest:
 
 
 def require_same_training(model: Model, folder: Path, found: Manifest) -> None:
-    """The grid, layouts, dtype, batch size and optimizer may change. Nothing else may."""
-    problem = difference(graph_nodes(model.session.network), found.layers, "this model", "it")
+    """The grid, layouts, dtype, batch size, optimizer and the objective's scales may change."""
+    nodes = graph_nodes(model.session.network)
+    problem = difference(nodes, found.layers, "this model", "it") or swap(nodes, found.layers)
     if model.seed != found.seed:
         problem = problem or f"it has the seed {found.seed}, and this run {model.seed}"
     for key in (own := as_json(model.data_info)) | found.data_info:
-        if own.get(key) != found.data_info.get(key):
+        if len({json.dumps(info.get(key), sort_keys=True) for info in (own, found.data_info)}) > 1:
             was, now = (f"{info.get(key)!s:.200}" for info in (found.data_info, own))
             problem = problem or f"its data had {key} = {was}, and this run's has {now}"
     if problem:

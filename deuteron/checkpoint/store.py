@@ -20,6 +20,7 @@ from distmat.comm.verdict import failing_together
 
 _WHOLE = re.compile(r"checkpoint\.(\d{6,})")
 _LEFTOVERS = ".checkpoint.*"
+_PERIODIC = "periodic"  # an empty file in those that a run has written by itself
 
 
 def checkpoints(folder: Path) -> list[Path]:
@@ -36,23 +37,25 @@ def latest(path: Path) -> Path | None:
 
 def find(path: Path) -> Path:
     """`latest`, which also looks into the one trainer's folder of a `checkpoint_dir`."""
-    if found := latest(path):
-        return found
-    inner = list(filter(None, map(checkpoints, sorted(path.glob("[!.]*/")))))
+    inner = [found[-1] for folder in sorted(path.glob("[!.]*/")) if (found := checkpoints(folder))]
+    if found_here := latest(path):
+        of_a_trainer = [found for found in inner if (found / _PERIODIC).exists()]
+        rivals = of_a_trainer if len(of_a_trainer) == 1 else []
+        return max([found_here, *rivals], key=lambda found: found.stat().st_mtime_ns)
     if len(inner) > 1:
-        names = ", ".join(str(found[0].parent) for found in inner)
+        names = ", ".join(str(found.parent) for found in inner)
         raise ValueError(f"{path} holds the checkpoints of several runs; name one of {names}")
     if not inner:
         raise FileNotFoundError(
             f"there is no checkpoint in {path}; name a folder that model.save, CallbackCheckpoint "
             "or --checkpoint has written"
         )
-    return inner[0][-1]
+    return inner[0]
 
 
 @contextlib.contextmanager
-def adding(comm: Communicator, folder: Path, keep: int) -> Iterator[Path]:
-    """A draft for all ranks to fill. Once it is in place, the last `keep` stay, or all for 0."""
+def adding(comm: Communicator, folder: Path, keep: int, is_periodic: bool) -> Iterator[Path]:
+    """A draft for all ranks to fill. Then the last `keep` of its kind stay, or all for 0."""
     draft = None
     with writing(comm, folder):
         if comm.rank == 0:
@@ -66,10 +69,13 @@ def adding(comm: Communicator, folder: Path, keep: int) -> Iterator[Path]:
         yield draft
         with writing(comm, folder):
             if comm.rank == 0:
+                if is_periodic:
+                    (draft / _PERIODIC).touch()
                 flush(draft)
                 draft.rename(folder / draft.stem[1:])
                 flush(folder)
-                for old in checkpoints(folder)[:-keep]:
+                alike = [c for c in checkpoints(folder) if (c / _PERIODIC).exists() == is_periodic]
+                for old in alike[:-keep]:
                     old.rename(folder / f".{old.name}.old")
     finally:
         if comm.rank == 0:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from deuteron.cli.data_options import (
@@ -20,7 +21,7 @@ from deuteron.cli.data_options import (
     dialect,
     refuse_file_options,
 )
-from deuteron.cli.job import UserError, add_job_arguments, join_job, plain_errors
+from deuteron.cli.job import UserError, add_job_arguments, join_job, plain_errors, positive
 from deuteron.data import digits
 from deuteron.data.chunks import chunks_of
 from deuteron.data.columns import Columns
@@ -48,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a CSV, .tsv or .npy file (default: CSV on standard output)",
     )
     add("--layer", metavar="NAME", help="write all of that layer's outputs instead")
+    add("--batch-size", type=positive, help="default: as in training")
     add_job_arguments(parser)
     add("--backend", help="default: the best that `deuteron info` lists")
 
@@ -57,7 +59,9 @@ def execute(options: argparse.Namespace) -> int:
 
     comm = join_job(options)
     with plain_errors():
-        model = load(options.checkpoint, Grid.tall(comm), options.backend)
+        model = load(
+            options.checkpoint, Grid.tall(comm), options.backend, options.batch_size, trains=False
+        )
         with failing_together(comm):
             if options.output and comm.rank == 0:
                 check_writable("--output", options.output, options)
@@ -158,4 +162,6 @@ def _outputs(
         for first in range(0, len(chunk), step):
             batch = {source.data_field: info.scaling(chunk[first : first + step])}
             output = model.predict(batch, layer.name)
+            if np.isnan(output).any():
+                raise UserError(f"{layer.label} gives NaN; the training has probably diverged")
             yield output.reshape(len(output), -1)

@@ -93,7 +93,8 @@ def execute(options: argparse.Namespace) -> int:
         try:
             run(trainer, model, data, optimizer, grid=grid, dtype=options.dtype, backend=backend)
         except FloatingPointError as error:
-            raise UserError(f"{error}; try a lower --learning-rate") from error
+            afresh = f", and another folder than {options.checkpoint}" * bool(options.checkpoint)
+            raise UserError(f"{error}; try a lower --learning-rate{afresh}") from error
         unit = labelled.info.target_scaling.spread[0] ** 2 if labelled else 1.0
         results = _results(model, unit)
         if comm.rank == 0 and unit != 1 and results["test_loss"] is not None:

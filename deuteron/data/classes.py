@@ -4,25 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deuteron.data.labelled import Converted
+from deuteron.engine.feed import by_position
 from operators.arguments import unknown
 
 FIELD = "labels"
 _PIECE = 2**20  # labels that are looked at together
 
 
-def is_text(field: Any) -> bool:
-    if hasattr(field, "shape") and getattr(getattr(field, "dtype", None), "kind", "f") in "USOT":
-        return tuple(field.shape[1:]) in ((), (1,))
-    return False
+def numbered(parts: Mapping[Any, Any], data_info: dict[str, Any]) -> dict[Any, Any]:
+    """These parts of the data, with numbers for any text labels. `data_info` has the names."""
+    labels = {
+        mode: _plain(by_position(FIELD, part[FIELD]))
+        for mode, part in parts.items()
+        if isinstance(part, Mapping) and FIELD in part
+    }
+    if texts := {mode: field for mode, field in labels.items() if _is_text(field)}:
+        names = data_info["classes"] = _class_names(texts, data_info.get("classes"))
+        labels |= {mode: _numbered(field, names) for mode, field in texts.items()}
+    return {m: {**part, FIELD: labels[m]} if m in labels else part for m, part in parts.items()}
 
 
-def class_names(fields: Mapping[Any, Any], known: list[str] | None) -> list[str]:
+def _plain(field: Any) -> Any:
+    """A table's numbers may come as Python objects."""
+    is_boxed = isinstance(field, np.ndarray) and field.dtype == object
+    return (
+        field.astype(float) if is_boxed and all(isinstance(x, Real) for x in field.flat) else field
+    )
+
+
+def _is_text(field: Any) -> bool:
+    kind = getattr(getattr(field, "dtype", None), "kind", "f")
+    return kind in "USOT" and tuple(getattr(field, "shape", (0, 0))[1:]) in ((), (1,))
+
+
+def _class_names(fields: Mapping[Any, Any], known: list[str] | None) -> list[str]:
     """Those of a model that has trained, or else all that occur, sorted. `fields` are by mode."""
     names: set[str] = set()
     for mode, field in fields.items():
@@ -41,7 +63,7 @@ def class_names(fields: Mapping[Any, Any], known: list[str] | None) -> list[str]
     return known or sorted(names)
 
 
-def numbered(field: Any, names: list[str]) -> Any:
+def _numbered(field: Any, names: list[str]) -> Any:
     convert = partial(_numbers, {name: number for number, name in enumerate(names)})
     if hasattr(field, "map_blocks"):  # a Dask array stays one
         return field.map_blocks(convert, dtype=np.int64, meta=np.empty((0,) * field.ndim, np.int64))

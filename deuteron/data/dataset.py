@@ -88,6 +88,15 @@ def dataset_fields(dataset: Any) -> dict[str, Any]:
     return fields
 
 
+def with_text_labels(dataset: Any) -> dict[str, Any]:
+    """`dataset_fields`. Text labels take one pass over all samples, to find the classes."""
+    fields = dataset_fields(dataset)
+    if "labels" in fields and isinstance(_by_field(dataset[0]).get("labels"), str | bytes):
+        labels = [_by_field(dataset[index]).get("labels") for index in range(len(dataset))]
+        fields["labels"] = np.array(labels, object)
+    return fields
+
+
 def _by_field(sample: Any) -> dict[str, Any]:
     """Of a Sample, a mapping, a tuple (sample, label[, response]), or one array."""
     if isinstance(sample, Mapping):

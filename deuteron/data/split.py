@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deuteron.data import classes, streaming
-from deuteron.data.dataset import Dataset, dataset_fields, is_dataset
+from deuteron.data.dataset import Dataset, is_dataset, with_text_labels
 from deuteron.data.mini_batch import MiniBatch
 from deuteron.data.shuffle import Shuffle
 from deuteron.data.streaming import Streamed, Windows, as_streamed
@@ -111,23 +111,11 @@ def as_splits(data: Any, data_info: dict[str, Any] | None = None) -> dict[Mode, 
     for mode in data:
         if mode not in MODES:
             raise ValueError(unknown("part of the data", mode, MODES))
-    parts = {mode: data[mode] for mode in MODES if mode in data}
-    _number_classes(parts, {} if data_info is None else data_info)
-    splits = {}
+    parts, splits = {mode: data[mode] for mode in MODES if mode in data}, {}
     for mode, part in parts.items():
         with blaming(f'the "{mode}" data'):
-            fields = dataset_fields(part) if is_dataset(part) else part
-            splits[mode] = part if isinstance(part, Split) else Split(fields)
+            parts[mode] = with_text_labels(part) if is_dataset(part) else part
+    for mode, part in classes.numbered(parts, {} if data_info is None else data_info).items():
+        with blaming(f'the "{mode}" data'):
+            splits[mode] = part if isinstance(part, Split) else Split(part)
     return splits
-
-
-def _number_classes(parts: dict[Mode, Any], data_info: dict[str, Any]) -> None:
-    labels = {
-        mode: by_position(classes.FIELD, part[classes.FIELD])
-        for mode, part in parts.items()
-        if isinstance(part, Mapping) and classes.FIELD in part
-    }
-    if texts := {mode: field for mode, field in labels.items() if classes.is_text(field)}:
-        names = data_info["classes"] = classes.class_names(texts, data_info.get("classes"))
-        for mode, field in texts.items():
-            parts[mode] = {**parts[mode], classes.FIELD: classes.numbered(field, names)}

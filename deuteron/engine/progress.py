@@ -16,6 +16,9 @@ class Progress:
     validation_is_due: bool = False
     memories: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the callbacks
     should_stop: bool = False
+    next_start: int | None = (
+        None  # where the last run would have ended, had it not resumed past that
+    )
 
     def begin_epoch(self, size: int) -> None:
         """One that is under way goes on, unless the data has changed."""

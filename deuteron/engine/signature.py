@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import hashlib
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from distmat import Communicator
 from layers import Input, Layer, OperatorLayer
 from operators.arguments import Declared
 
+_AUTOMATIC = re.compile(r'"layer\d+"$')
 _LONGEST = 80  # characters of a value; a longer one is given by its hash
 
 
@@ -51,6 +53,17 @@ def difference(nodes: Sequence[Node], others: Sequence[Node], here: str, there: 
             if own != theirs:
                 return f"the {node.name} has {key} = {own} in {here}, but {theirs} in {there}"
     return None
+
+
+def swap(nodes: Sequence[Node], others: Sequence[Node]) -> str | None:
+    """Branches that look alike go by their order, so they could get each other's weights."""
+    own, theirs = (
+        [n.name for n in side if not _AUTOMATIC.search(n.name)] for side in (nodes, others)
+    )
+    if own == theirs or sorted(own) != sorted(theirs):
+        return None
+    moved = next(name for name, other in zip(own, theirs, strict=True) if name != other)
+    return f"the {moved} has another place in it; the objective's terms must keep their order"
 
 
 def require_same_model(network: Network, **settings: Any) -> None:

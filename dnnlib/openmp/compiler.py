@@ -85,7 +85,7 @@ def _compile_cached(module: types.ModuleType, source: str, folder: Path) -> Any:
             compiled = _compile(module, source, str(file), cached=True)
         except numba.core.errors.NumbaError:
             raise
-        except Exception:  # a cache that is somewhere else, by NUMBA_CACHE_DIR, is not sealed
+        except Exception:  # an entry that another Numba wrote can fail in any way
             return _compile(module, source, str(file), cached=False)
         if (after := _checksum(stored)) != before:
             seal.write_bytes(after)
@@ -102,9 +102,14 @@ def _compile(module: types.ModuleType, source: str, file: str, cached: bool) -> 
     # Numba has no setting for this, so LLVM's own is changed, while no other thread compiles.
     with global_compiler_lock:
         llvm.set_option("", f"-force-vector-interleave={module.interleave}")
+        users_cache, numba.config.CACHE_DIR = (
+            numba.config.CACHE_DIR,
+            "",
+        )  # ours is beside the source
         try:
             return numba.cfunc(signature, cache=cached, error_model="numpy")(module.body)
         finally:
+            numba.config.CACHE_DIR = users_cache
             llvm.set_option("", "-force-vector-interleave=0")
 
 

@@ -8,12 +8,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 import zlib
 
 import pytest
 from numpy.testing import assert_equal
 
 import deuteron as lbann
+from deuteron import termination
 from deuteron.checkpoint import manifest
 from deuteron.launch import job_environment
 from distmat import Grid, simulate
@@ -226,3 +228,11 @@ def test_a_job_that_gets_sigterm_exits_with_143(tmp_path, ranks_by):
         complaints = job.communicate(timeout=60)[1]
     assert (job.returncode, complaints.count("\n")) == (143, 1)
     assert f"after step {lbann.load(tmp_path / 'saved').session.steps_done};" in complaints
+
+
+def test_a_forked_child_does_not_inherit_the_patience():
+    with termination.deferred(lambda: None), warnings.catch_warnings(action="ignore"):
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM

@@ -198,3 +198,66 @@ def test_exported_weights_are_one_plain_file(tmp_path):
     expected = on_grid((3, 2), work)[0]
     assert_equal(load_file(tmp_path / "weights.safetensors"), expected)
     assert os.listdir(tmp_path) == ["weights.safetensors"]
+
+
+@pytest.mark.parametrize("at", [2, 6, 8, 14])
+def test_a_script_with_several_runs_resumes_the_right_one(tmp_path, at):
+    def script(folder, at=-1):
+        saving = lbann.CallbackCheckpoint(folder, checkpoint_steps=1)
+        model = mlp.classifier(epochs=2, callbacks=[saving, Interrupt(at)])
+        for optimizer in lbann.SGD(0.1, 0.9), lbann.Adam(0.05), lbann.Adam(0.01):
+            lbann.run(lbann.Trainer(4), model, DATA | {"test": DATA["validate"]}, optimizer)
+        return model.history["train"], model.history["validate"], model.get_weights()
+
+    with pytest.raises(InterruptedError):
+        script(tmp_path, at)
+    unbroken = script(tmp_path / "none")
+    assert_equal(script(tmp_path), unbroken)
+    assert_equal(script(tmp_path), unbroken)
+
+
+def test_save_and_a_callback_share_a_folder(tmp_path):
+    history, weights = train(tmp_path, keep=0)
+    (other := mlp.classifier()).setup(4, mlp.DIMS)
+    for _ in range(2):
+        other.save(tmp_path)
+    assert_equal(lbann.load(tmp_path).get_weights(), other.get_weights())
+    assert_equal(train(tmp_path / "trainer0", at=0), (history, weights))
+    for _ in range(2):
+        other.save(tmp_path / "trainer0")
+    assert len(os.listdir(tmp_path / "trainer0")) == 3 + 1
+
+
+def test_state_that_an_init_keeps_is_not_lost_in_silence(tmp_path):
+    class Times(lbann.Identity):
+        def __init__(self, *parents, factor=1.0, **options):
+            super().__init__(*parents, **options)
+
+    model = lbann.Model(layers=Times(lbann.Input(data_field="x"), factor=5))
+    model.setup(1, {"x": 2})
+    with pytest.warns(UserWarning, match="its __init__ takes factor"):
+        model.save(tmp_path)
+
+
+def test_named_branches_cannot_change_places(tmp_path):
+    def script(names):
+        x = lbann.Input(data_field="samples")
+        terms = [lbann.L2Norm2(lbann.FullyConnected(x, num_neurons=2, name=name)) for name in names]
+        model = lbann.Model(
+            1, objective_function=terms, callbacks=lbann.CallbackCheckpoint(tmp_path)
+        )
+        model.data_info = {"fill": np.nan}
+        lbann.run(lbann.Trainer(4), model, DATA, lbann.Adam())
+
+    script("ab")
+    script("ab")
+    with pytest.raises(ValueError, match='"b" has another place'):
+        script("ba")
+
+
+def test_new_layers_get_other_names_than_those_of_a_loaded_model():
+    def work(grid):
+        names = {layer.name for layer in lbann.load(FIXTURE).layers}
+        return names & {lbann.Input(data_field="x").name for _ in range(99)}
+
+    assert on_grid((1, 1), work) == [set()]

@@ -45,6 +45,11 @@ class Pairs:
         return X[index], NUMBERS[index]
 
 
+class Named(Pairs):
+    def __getitem__(self, index):
+        return X[index], str(NAMES[index])
+
+
 class Samples(Pairs, Dataset):
     def __getitem__(self, index):
         return Sample(X[index], ONE_HOT[index])
@@ -76,6 +81,8 @@ FORMS = {
     "Dask": lambda _: {"samples": da.from_array(X, (5, 3)), "labels": da.from_array(NAMES, 9)},
     "Dataset": lambda _: Samples(),
     "pairs": lambda _: Pairs(),
+    "pairs with text": lambda _: Named(),
+    "objects": lambda _: {"samples": X, "labels": NUMBERS.astype(object)},
 }
 
 
@@ -93,6 +100,10 @@ def test_class_names_stay_with_the_model(tmp_path):
     lbann.run(lbann.Trainer(4), model, {"test": {"samples": X[some], "labels": NAMES[some]}}, None)
     right = model.predict({"samples": X[some]}, "y").argmax(axis=1) == 2
     assert model.history["test"]["accuracy"][-1] == pytest.approx(100 * right.mean())
+    assert (
+        len({model.gradients({"samples": X[:4], "labels": t[:4]})[0] for t in (NAMES, NUMBERS)})
+        == 1
+    )
     with pytest.raises(ValueError, match="unknown class 'Cat'; did you mean 'cat'"):
         lbann.run(lbann.Trainer(4), model, {"test": {"samples": X[:1], "labels": ["Cat"]}}, None)
 
@@ -195,7 +206,7 @@ def test_the_next_batch_loads_while_this_one_trains():
         def __getitem__(self, index):
             time.sleep(0.001)
             read.append(index)
-            if len(read) == 1 + 8:  # the first is for the dims
+            if len(read) == 2 + 8:  # the first two show what a sample holds
                 second_batch.set()
             return super().__getitem__(index)
 
@@ -206,7 +217,7 @@ def test_the_next_batch_loads_while_this_one_trains():
     read, second_batch = [], threading.Event()
     model = mlp.classifier(epochs=1, callbacks=[Wait()])
     lbann.run(lbann.Trainer(4), model, {"train": Slow()}, lbann.Adam(0.05), dtype="float64")
-    assert sorted(read[1:]) == list(range(len(X)))
+    assert sorted(read[2:]) == list(range(len(X)))
     assert_equal(model.history["train"], trained(Pairs(), epochs=1).history["train"])
 
 

@@ -28,7 +28,9 @@ def filled(tmp_path_factory):
 
 def run_alone(tmp_path, cache):
     command = [sys.executable, jobs.write_script(tmp_path, SOURCE)]
-    done = jobs.call(command, env={"DEUTERON_CACHE_DIR": str(cache)})
+    done = jobs.call(
+        command, env={"DEUTERON_CACHE_DIR": str(cache), "NUMBA_CACHE_DIR": str(tmp_path / "numba")}
+    )
     assert (done.returncode, done.stderr) == (0, "")
 
 

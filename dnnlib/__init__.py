@@ -4,8 +4,8 @@ Nothing here knows about ranks. Reading order:
 
 1. `primitive`, `backend`: a primitive, and the registry that picks its implementation.
 2. `fn`, `expression`, `maps`: entry-wise functions, traced once.
-3. `product`, `softmax`, `layer_norm`: the other kernels. `described` calls them with a
-   `descriptor` and a `sync`, as LBANN does.
+3. `product`, `softmax`, `layer_norm`, `attention`: the other kernels. `described` calls them
+   with a `descriptor` and a `sync`, as LBANN does.
 4. `placeholder`, `recording`: recording a step, optimizing it and replaying it.
 5. `openmp`, `onednn`: the tuned CPU backends.
 """

@@ -7,6 +7,8 @@ Convolution and pooling are composites, the keys of a backend's `lowerings`. A l
 definition's arguments and calls primitives in its place, or returns NotImplemented.
 """
 
+from dnnlib.attention import attention_backward_kernel as attention_backward
+from dnnlib.attention import attention_forward_kernel as attention_forward
 from dnnlib.convolution import backward_data as convolution_backward_data
 from dnnlib.convolution import backward_filter as convolution_backward_filter
 from dnnlib.convolution import forward as convolution_forward
@@ -21,6 +23,8 @@ from dnnlib.softmax import softmax_backward_kernel as softmax_backward
 from dnnlib.softmax import softmax_forward_kernel as softmax_forward
 
 __all__ = [
+    "attention_backward",
+    "attention_forward",
     "convolution_backward_data",
     "convolution_backward_filter",
     "convolution_forward",

@@ -2,7 +2,8 @@
 
 Reading order: `loops` plans a loop nest, `codegen` writes its source, `scalar` holds what that
 source calls, `compiler` caches the machine code, and `team` runs it on the rank's threads.
-`slices` does the same for the hand-written `softmax` and `layer_norm`.
+`slices` does the same for the hand-written `softmax` and `layer_norm`, and
+`attention` has a loop of its own.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ def load() -> Backend:
         raise BackendUnavailable(f"Numba does not import ({error}); pip install numba") from error
     if numba.config.DISABLE_JIT:
         raise BackendUnavailable("Numba's compiler is switched off; unset NUMBA_DISABLE_JIT")
-    from dnnlib.openmp import gemm, layer_norm, loops, softmax, team
+    from dnnlib.openmp import attention, gemm, layer_norm, loops, softmax, team
 
     threads = "on OpenMP threads"
     if team.runtime() is None:
@@ -32,5 +33,7 @@ def load() -> Backend:
         kernels.softmax_backward: softmax.prepare_backward,
         kernels.layer_norm_forward: layer_norm.prepare_forward,
         kernels.layer_norm_backward: layer_norm.prepare_backward,
+        kernels.attention_forward: attention.prepare_forward,
+        kernels.attention_backward: attention.prepare_backward,
     }
     return Backend("openmp", "cpu", f"Numba {numba.__version__}, {threads}", preparers)

@@ -27,6 +27,22 @@ def pointer(typing: Any, address: Any, dtype: Any) -> Any:
     return result(int64, dtype), emit
 
 
+@intrinsic
+def pointer_like(typing: Any, address: Any, model: Any) -> Any:
+    """`pointer`, to numbers of the type of `model`."""
+    result = types.CPointer(model)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(int64, model), emit
+
+
+@intrinsic
+def size_of(typing: Any, x: Any) -> Any:
+    return int64(x), lambda *_: ir.Constant(ir.IntType(64), x.bitwidth // 8)
+
+
 def _bitcast(source: Any, target: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(target))

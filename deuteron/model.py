@@ -46,6 +46,8 @@ class Model:
     objective or a metric for each epoch of "train" and "validate", and each pass of "test".
     `data_info` is plain JSON on how the data was prepared, which checkpoints keep. Its "classes"
     are the names of the labels, if those were text.
+
+    With a `micro_batch_size`, a step takes that many samples at a time, and accumulates gradients.
     """
 
     def __init__(
@@ -57,11 +59,14 @@ class Model:
         metrics: BaseMetric | Iterable[BaseMetric] = (),
         callbacks: Callback | Iterable[Callback] = (),
         name: str | None = None,
+        *,
+        micro_batch_size: int | None = None,
         **lbann_options: Any,
     ) -> None:
         self.amp = None
         vars(self).update(model_options(lbann_options))
         self.epochs, self.name = epochs, name or "model0"
+        self.micro_batch_size = micro_batch_size
         # As in LBANN, a script may still add to the objective and the lists that it has passed.
         is_whole = isinstance(objective_function, ObjectiveFunction)
         self.objective_function = (
@@ -137,7 +142,7 @@ class Model:
         terms = ObjectiveFunction(self.objective_function).terms
         parts: list[object] = [*self.layers, *terms, *self.metrics]
         parts += [weights for layer in self.layers for weights in layer.weights]
-        return [
+        return [self.micro_batch_size] + [
             [_comparable(value) for name, value in vars(part).items() if name != "children"]
             for part in parts
         ]
@@ -160,6 +165,8 @@ class Model:
         grid = grid or Grid.tall()
         with failing_together(grid.comm):
             batch_size = checked_count("batch_size", batch_size, least=1)
+            micro = self.micro_batch_size
+            micro = None if micro is None else checked_count("micro_batch_size", micro, least=1)
             seed = checked_count("seed", seed, least=None) % 2**63
             dims = {
                 field: Argument(f"input_dims[{field!r}]", int, repeated=True).convert(value) or (1,)
@@ -172,11 +179,16 @@ class Model:
                 )
             hooks = [type(c).__name__ for c in self.callbacks if any(recorded_hooks([c]))]
         require_same_model(
-            network, batch_size=batch_size, seed=seed, optimizer=optimizer, callbacks=hooks
+            network,
+            batch_size=batch_size,
+            micro_batch_size=micro,
+            seed=seed,
+            optimizer=optimizer,
+            callbacks=hooks,
         )
         memory.check_weights(network, optimizer)
         with failing_together(grid.comm):
-            session = Session(network, batch_size, seed, backend)
+            session = Session(network, batch_size, seed, backend, micro)
             session.set_optimizer(optimizer)
             session.set_hooks(recorded_hooks(self.callbacks))
         memory.check_step(session, batch_size)

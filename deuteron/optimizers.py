@@ -161,7 +161,9 @@ class HypergradientAdam(Optimizer):
         return ("moment1", "moment2", "direction", "rate_change")
 
     def new_state(self, name: str, values: DistMatrix) -> DistMatrix:
-        return values.like((STAR, STAR), (1, 1)) if name == "rate_change" else values.like()
+        if name == "rate_change":
+            return DistMatrix(values.grid, (STAR, STAR), values.dtype, shape=(1, 1))
+        return values.like()
 
     def scalars(self, step: int) -> tuple[float, ...]:
         return self.learn_rate, math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
@@ -169,7 +171,9 @@ class HypergradientAdam(Optimizer):
     def apply(self, values: DistMatrix, gradient: DistMatrix, *rest: Any) -> None:
         m, v, u, change, *scalars = rest
         along = reduce(lambda g, u: g * u, gradient, u, axis=None)
-        entrywise_map(lambda c, d: c + self.hyper_learning_rate * d, change, along, out=change)
+        entrywise_map(
+            lambda c, d: c + self.hyper_learning_rate * d, change, along.local, out=change
+        )
         operands = values, gradient, m, v, change.local, *scalars
         entrywise_map(self.update, *operands, out=[values, m, v, u])
 

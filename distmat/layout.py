@@ -154,6 +154,16 @@ class Layout:
     def with_axes(self, splits: Mapping[int, Split]) -> Layout:
         return replace(self, axes=tuple(splits.get(k, split) for k, split in enumerate(self.axes)))
 
+    def on(self, mesh: Mesh) -> Layout:
+        """On a mesh that differs from ours only in the names of its dimensions."""
+        names = dict(zip(self.mesh.dims, mesh.dims, strict=True))
+
+        def renamed(dims: Dims) -> Dims:
+            return tuple(names[dim] for dim in dims)
+
+        axes = tuple(replace(split, dims=renamed(split.dims)) for split in self.axes)
+        return Layout(mesh, axes, renamed(self.partial), tuple((names[d], k) for d, k in self.root))
+
     def simplified(self) -> Layout:
         """Without dimensions of size 1. On a p×1 grid, [MC,MR] and [VC,STAR] are one layout."""
 

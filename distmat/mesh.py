@@ -47,6 +47,23 @@ class Mesh:
             points = [point + k * step for k in range(self._extents[dim]) for point in points]
         return tuple(self.ranks[point] for point in points)
 
+    def merged(self, dims: Dims, name: str) -> Mesh:
+        """With these dimensions, which must be the first, as one of that name."""
+        if dims != self.dims[: len(dims)]:
+            raise ValueError(f"{dims} are not the first dimensions of {self.dims}")
+        rest = slice(len(dims), None)
+        merged = Mesh((name, *self.dims[rest]), (self.size(dims), *self.shape[rest]), self.ranks)
+        return merged if dims else self
+
+    def is_renaming_of(self, other: Mesh) -> bool:
+        """Tensors that are split along different axes by the same ranks have such meshes."""
+        alike = (self.dims[-1:], self.shape, self.ranks) == (
+            other.dims[-1:],
+            other.shape,
+            other.ranks,
+        )
+        return alike and self.dims != other.dims
+
     @cached_property
     def _extents(self) -> dict[str, int]:
         return dict(zip(self.dims, self.shape, strict=True))

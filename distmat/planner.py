@@ -90,6 +90,8 @@ class Route:
 @lru_cache(maxsize=4096)
 def plan(source: Layout, target: Layout) -> tuple[Move, ...]:
     """The moves from `source` to `target`; none if both put every entry in the same place."""
+    if source.mesh.is_renaming_of(target.mesh):
+        target = target.on(source.mesh)
     source, target = source.simplified(), target.simplified()
     if target.partial and (source.mesh != target.mesh or set(target.partial) - set(source.partial)):
         raise ValueError(f"cannot turn {source} into {target}: a sum cannot be made partial again")

@@ -10,6 +10,7 @@ import math
 
 import numpy as np
 
+from dnnlib.maps import fill
 from dnnlib.placeholder import Array
 from dnnlib.primitive import kernel
 
@@ -22,12 +23,22 @@ def gather(table: Array, indices: Array, picked: Array) -> None:
     picked[stack, place] = table[stack, entry]
 
 
-@kernel(writes="table")
 def scatter(picked: Array, indices: Array, table: Array) -> None:
     """The adjoint of `gather`: table[s, e] is the sum of the picked[s, i] with the index e."""
+    fill(table, 0)
+    scatter_add(picked, indices, table)
+
+
+@kernel(writes="table")
+def scatter_add(picked: Array, indices: Array, table: Array) -> None:
+    """`scatter`, onto what the table holds. Sorting first is far faster than `np.add.at`."""
     stack, place, entry = _valid(indices, table.shape[1])
-    table[...] = 0
-    np.add.at(table, (stack, entry), picked[stack, place])
+    targets = stack * table.shape[1] + entry
+    order = np.argsort(targets, kind="stable")
+    if order.size:
+        starts = np.unique(targets[order], return_index=True)[1]
+        sums = np.add.reduceat(picked[stack[order], place[order]], starts)
+        table[stack[order[starts]], entry[order[starts]]] += sums
 
 
 def as_column(x: Array) -> Array:

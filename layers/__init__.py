@@ -36,7 +36,7 @@ from layers.io.input import Input
 from layers.layer import Layer
 from layers.learning.channelwise_fully_connected import ChannelwiseFullyConnected
 from layers.learning.convolution import Convolution, ConvTensorOpsMode, Deconvolution
-from layers.learning.embedding import DistEmbedding, Embedding
+from layers.learning.embedding import DistEmbedding, Embedding, PositionEmbedding
 from layers.learning.fully_connected import FullyConnected
 from layers.learning.gru import GRU
 from layers.learning.scale_bias import ChannelwiseScaleBias, EntrywiseScaleBias
@@ -46,10 +46,13 @@ from layers.loss.cross_entropy import CrossEntropy
 from layers.loss.l1_norm import L1Norm
 from layers.loss.l2_norm2 import L2Norm2
 from layers.loss.mean_error import MeanAbsoluteError, MeanSquaredError
+from layers.loss.softmax_cross_entropy import SoftmaxCrossEntropy
+from layers.math.attention import Attention
 from layers.math.covariance import Covariance, Variance
 from layers.math.dft_abs import DFTAbs
 from layers.math.matmul import MatMul
 from layers.operator_layer import OperatorLayer
+from layers.pretrained import SafetensorsInitializer
 from layers.regularizers.batch_normalization import BatchNormalization, EntrywiseBatchNormalization
 from layers.regularizers.dropout import Dropout, SeluDropout
 from layers.regularizers.layer_norm import InstanceNorm, LayerNorm
@@ -82,6 +85,7 @@ __all__ = [
     "GRU",
     "Argmax",
     "Argmin",
+    "Attention",
     "BatchNormalization",
     "BatchwiseReduceSum",
     "Bernoulli",
@@ -146,16 +150,19 @@ __all__ = [
     "OneHot",
     "OperatorLayer",
     "Pooling",
+    "PositionEmbedding",
     "Reduction",
     "Relu",
     "Reshape",
     "Rotation",
     "RowwiseWeightsNorms",
+    "SafetensorsInitializer",
     "Scatter",
     "SeluDropout",
     "ShardingStrategy",
     "Slice",
     "Softmax",
+    "SoftmaxCrossEntropy",
     "Sort",
     "Split",
     "StopGradient",

@@ -15,8 +15,8 @@ from dnnlib.placeholder import Array
 from layers.initializers import Initializer
 from layers.naming import RankCounter, as_list, check_name
 from layers.strategy import Blocked, strategy_mesh
-from layers.weights import Weights, WeightsProxy, WeightsShape
-from operators.arguments import Declared, unknown
+from layers.weights import Spread, Weights, WeightsProxy, WeightsShape
+from operators.arguments import Declared, checked_count, unknown
 from operators.datatype import as_dtype
 
 Dims: TypeAlias = tuple[int, ...]
@@ -34,7 +34,7 @@ Form: TypeAlias = Pair | Blocked
 LAYOUTS: dict[str, Pair] = {"data_parallel": (STAR, VC), "model_parallel": (MC, MR)}
 
 _OPTIONS = "parents children weights name device data_layout datatype hint_layer"
-_OPTIONS += " grid_tag parallel_strategy freeze"
+_OPTIONS += " grid_tag parallel_strategy freeze recompute"
 _STATE = "serial position input_dims output_dims grid dist dtype proxies step wants_gradient label"
 _STATE += " mesh feature_axes"
 _counter = RankCounter("layer")
@@ -44,7 +44,9 @@ _counter = RankCounter("layer")
 class StepContext:
     """What a layer may know about the step that it is part of."""
 
-    batch_size: int
+    batch_size: int  # of this micro-batch, if the mini-batch is divided
+    first_sample: int  # its place in the mini-batch
+    whole_size: int
     training: bool
     updates: bool  # whether the step may change weights, running statistics included
     seed: int
@@ -61,6 +63,9 @@ class Layer(Declared):
 
     The two compute methods run once, to be recorded. They call `distmat` and `dnnlib` primitives,
     and never look at values or ask which rank they are on.
+
+    Layers with the same number as `recompute` form a block, whose activations are not kept.
+    Backprop runs the block's forward pass again.
     """
 
     num_parents: ClassVar[int | None] = 1
@@ -77,6 +82,9 @@ class Layer(Declared):
 
     output_per_child = False
     """Whether each child has an output of its own. Otherwise all children read the one output."""
+
+    surveyed_input: ClassVar[int | None] = None
+    """One that `survey` must see for the whole mini-batch, before any micro-batch is computed."""
 
     global_count = _counter
 
@@ -101,13 +109,14 @@ class Layer(Declared):
         grid_tag: int | None = None,
         parallel_strategy: dict[str, int] | None = None,
         freeze: bool = False,
+        recompute: int | None = None,
         **arguments: Any,
     ) -> None:
         self.serial = _counter.advance()
         self.name = name or f"layer{self.serial}"
         self.device, self.data_layout, self.datatype = device, data_layout, datatype
         self.hint_layer, self.parallel_strategy = hint_layer, dict(parallel_strategy or {})
-        self.grid_tag, self.freeze = grid_tag, freeze
+        self.grid_tag, self.freeze, self.recompute = grid_tag, freeze, recompute
         self.parents: list[Layer] = []
         self.children: list[Layer] = []
         self.weights: list[Weights] = []
@@ -188,6 +197,9 @@ class Layer(Declared):
         """The distribution that an input arrives in. None takes it as its parent left it."""
         return self.dist
 
+    def survey(self, micro_batches: Matrices) -> None:
+        """The `surveyed_input`, distributed as its parent left it."""
+
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         """Write every entry of the outputs."""
         raise NotImplementedError("a layer must define fp_compute(self, inputs, outputs)")
@@ -226,7 +238,7 @@ class Layer(Declared):
         cols: Dims = (),
         *,
         initializer: Initializer | None = None,
-        dist: Pair | None = None,
+        dist: Spread | None = None,
         fans: tuple[int, int] | None = None,
         trainable: bool = True,
         transposed: bool = False,
@@ -322,6 +334,8 @@ class Layer(Declared):
             raise ValueError(f"device must be 'cpu' or 'gpu', not {self.device!r}")
         if self.grid_tag or self.parallel_strategy.get("grid_tag"):
             raise NotImplementedError("sub-grids are not supported; leave grid_tag out")
+        if self.recompute is not None:
+            checked_count("recompute, the number of its block,", self.recompute, least=0)
         expected, found = self.num_parents, len(self.parents)
         if found != expected and (expected is not None or not found):
             count = "at least 1" if expected is None else expected

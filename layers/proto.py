@@ -44,6 +44,7 @@ LAYERS = Family(
         ),
         Field("grid_tag", 13, wrappers_pb2.Int64Value),
         Field("freeze", 14, bool),
+        Field("recompute", 15, int, optional=True),
     ),
     irregular={
         "MatMul": "matmul",
@@ -79,6 +80,7 @@ def to_proto(layer: Layer) -> Any:
         parallel_strategy=layer.parallel_strategy or None,
         grid_tag=None if layer.grid_tag is None else {"value": layer.grid_tag},
         freeze=layer.freeze,
+        recompute=layer.recompute,
     )
 
 
@@ -121,6 +123,7 @@ def _unlinked(message: Any, weights: Mapping[str, Weights]) -> Layer:
         parallel_strategy=groups,
         grid_tag=message.grid_tag.value if message.HasField("grid_tag") else None,
         freeze=message.freeze,
+        recompute=message.recompute if message.HasField("recompute") else None,
     )
     return layer
 

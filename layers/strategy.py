@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from distmat.blocking import AXES, axis_names, block_mesh, even_blocks
-from distmat.layout import Layout
-from distmat.mesh import Mesh
+from distmat.layout import WHOLE, Blocks, Layout
+from distmat.mesh import Dims, Mesh
 from layers.naming import blaming
 from operators.arguments import unknown
 
@@ -19,6 +20,9 @@ KEYS = [
     for what in ("groups", "splits")
 ]
 KEYS += ["replications", "procs_per_replica", "grid_tag"]
+
+REPLICA = "replica"
+"""The name for a dimension of a mesh that splits no axis, so that its ranks hold copies."""
 
 
 class Blocked(NamedTuple):
@@ -33,6 +37,19 @@ class Blocked(NamedTuple):
     def __str__(self) -> str:
         counts = zip(self.mesh.dims[::-1], self.mesh.shape[::-1], strict=True)
         return f"blocks({' × '.join(f'{count} {name}' for name, count in counts)})"
+
+
+def within_sample(mesh: Mesh) -> Dims:
+    """The dimensions that split a sample, from its last axis to its first."""
+    return mesh.dims[:-1]
+
+
+def split_matrix(mesh: Mesh, dims: Dims, axis: int, extents: Sequence[int]) -> Layout:
+    """For weights whose `axis` flattens these `extents`. The `dims` split the first of those."""
+    mesh, unit = mesh.merged(dims, "weights"), math.prod(extents[1:])
+    even = Blocks.even(("weights",), extents[0], mesh.shape[0])
+    split = replace(even, bounds=tuple(unit * bound for bound in even.bounds))
+    return Layout(mesh, (WHOLE, WHOLE)).with_axes({axis: split})
 
 
 def strategy_mesh(

@@ -49,11 +49,12 @@ def gathered(x: Distributed, dims: Dims) -> NDArray[Any]:
     return x.to_numpy() if isinstance(x, DistTensor) else x.to_numpy().T.reshape(x.width, *dims)
 
 
-def global_indices(x: Distributed) -> tuple[Array, ...]:
+def global_indices(x: Distributed, first_sample: int = 0) -> tuple[Array, ...]:
     """Entry-wise operands: each entry's sample, then terms that add up to its feature."""
     if not isinstance(x, DistTensor):
-        return x.global_cols, x.global_rows
-    return x.index(0), *(x.index(k) * math.prod(x.shape[k + 1 :]) for k in range(1, x.ndim))
+        return x.global_cols + first_sample, x.global_rows
+    features = (x.index(k) * math.prod(x.shape[k + 1 :]) for k in range(1, x.ndim))
+    return x.index(0) + first_sample, *features
 
 
 def counters(seed: Any, stream: Any, step: Any, sample: Any, *terms: Any) -> tuple[Any, ...]:

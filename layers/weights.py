@@ -7,22 +7,26 @@ import enum
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 import dnnlib
-from distmat import MC, MR, STAR, VC, Dist, DistMatrix, Grid, copy, read_proxy
-from distmat.distribution import Pair
+from distmat import MC, MR, STAR, VC, Dist, DistMatrix, Grid, read_proxy
+from distmat.block_matrix import BlockMatrix, start_moving
+from distmat.distribution import Pair, pair_name
 from distmat.generic import add_up
-from distmat.redistribution import start_copy
+from distmat.layout import Layout
 from dnnlib.expression import Function
 from dnnlib.placeholder import Array
 from layers.initializers import ConstantInitializer, Initializer
 from layers.naming import RankCounter, check_name
 from operators.arguments import Argument
 from operators.datatype import as_dtype
+
+Spread: TypeAlias = Pair | Layout
+"""How weights lie: as one of Elemental's pairs says, or in blocks over a layer's mesh."""
 
 _counter = RankCounter("weights")
 
@@ -92,6 +96,7 @@ class Weights:
         self.initializer, self.optimizer, self.datatype = initializer, optimizer, datatype
         self.trainable = True
         self.is_declared = False
+        self._terms: list[DistMatrix] = []
 
     @property
     def label(self) -> str:
@@ -103,7 +108,7 @@ class Weights:
     # The rest runs on a model's private copy.
 
     def declare(
-        self, shape: WeightsShape, dist: Pair, dtype: np.dtype[Any], fans: tuple[int, int] | None
+        self, shape: WeightsShape, dist: Spread, dtype: np.dtype[Any], fans: tuple[int, int] | None
     ) -> None:
         check_name(self.name)
         if not self.is_declared:
@@ -120,7 +125,11 @@ class Weights:
             )
 
     def allocate(self, grid: Grid) -> None:
-        self.values = DistMatrix(grid, self.dist, self.dtype, shape=self.shape.matrix, align=(0, 0))
+        self.values = _new_matrix(grid, self.dist, self.dtype, self.shape)
+
+    @property
+    def dist_name(self) -> str:
+        return str(self.dist) if isinstance(self.dist, Layout) else pair_name(self.dist)
 
     def initialize(self, *random_key: int) -> None:
         """Each rank computes its own entries, and no others."""
@@ -149,7 +158,7 @@ class Weights:
         return matrix
 
     def clear_gradient(self) -> None:
-        self._terms: list[DistMatrix] = []
+        self._terms = []
 
     def add_gradient(self, term: DistMatrix) -> None:
         """Terms that lie alike are added locally, so that they share one reduction."""
@@ -157,13 +166,16 @@ class Weights:
             raise ValueError(
                 f"a gradient for {self.label} must have shape {self.shape.matrix}, not {term.shape}"
             )
-        for index, earlier in enumerate(self._terms):
-            if earlier.layout == term.layout:
-                total = self._terms[index] = term.like()
-                total.partial = term.partial
-                dnnlib.entrywise(lambda a, b: a + b, earlier.local, term.local, out=total.local)
-                return
+        if (earlier := self.term_like(term)) is not None:
+            self._terms = [other for other in self._terms if other is not earlier]
+            total = term.like()
+            total.partial = term.partial
+            dnnlib.entrywise(lambda a, b: a + b, earlier.local, term.local, out=total.local)
+            term = total
         self._terms.append(term)
+
+    def term_like(self, term: DistMatrix) -> DistMatrix | None:
+        return next((earlier for earlier in self._terms if earlier.layout == term.layout), None)
 
     @property
     def gradient_is_local(self) -> bool:
@@ -179,7 +191,7 @@ class Weights:
         """
         terms, self._terms = self._terms, []
         parts = [self.values.like() for _ in terms]
-        pending = [start_copy(term, part) for term, part in zip(terms, parts, strict=True)]
+        pending = [start_moving(term, part) for term, part in zip(terms, parts, strict=True)]
 
         def finish() -> DistMatrix:
             for wait in pending:
@@ -197,15 +209,21 @@ class WeightsProxy:
 
     weights: Weights
     shape: WeightsShape
-    dist: Pair
+    dist: Spread
     dtype: np.dtype[Any]
     samples: Dist  # how the layer's samples are spread
 
     @property
     def values(self) -> DistMatrix:
         """For reading. This is a free view unless another layer chose how they are stored."""
-        values = read_proxy(self.weights.values, self.dist)
-        return values if values.dtype == self.dtype else values.astype(self.dtype)
+        stored = self.weights.values
+        if not isinstance(self.dist, Layout) and not isinstance(self.weights.dist, Layout):
+            values = read_proxy(stored, self.dist)
+            return values if values.dtype == self.dtype else values.astype(self.dtype)
+        if (self.dist, self.dtype) == (self.weights.dist, stored.dtype):
+            return stored
+        start_moving(stored, values := self.like_values())()
+        return values
 
     @property
     def tensor(self) -> Array:
@@ -224,17 +242,37 @@ class WeightsProxy:
     @contextlib.contextmanager
     def gradient_term(self) -> Iterator[Array]:
         """A local matrix like that of `values`. Write the sum over this rank's samples into it."""
-        term = self.like_values()
+        term = self._new_term()
         yield term.local
-        term.partial = self.samples
         self.add_gradient(term)
+
+    @contextlib.contextmanager
+    def growing_gradient(self) -> Iterator[Array]:
+        """`gradient_term` to add a few entries to. It is an earlier term if it can be, or zeros."""
+        earlier = self.weights.term_like(self._new_term())
+        if earlier is not None and earlier.dtype == self.dtype:
+            yield earlier.local
+            return
+        with self.gradient_term() as term:
+            dnnlib.fill(term, 0)
+            yield term
 
     def update(self, function: Function, *operands: Any) -> None:
         """values = function(values, *local operands), for weights that have no optimizer."""
         new = self.like_values()
         dnnlib.entrywise(function, self.values.local, *operands, out=new.local)
-        copy(new, self.weights.values)
+        start_moving(new, self.weights.values)()
 
     def like_values(self) -> DistMatrix:
-        grid = self.weights.values.grid
-        return DistMatrix(grid, self.dist, self.dtype, shape=self.shape.matrix, align=(0, 0))
+        return _new_matrix(self.weights.values.grid, self.dist, self.dtype, self.shape)
+
+    def _new_term(self) -> DistMatrix:
+        term: Any = self.like_values()
+        term.partial = self.dist.redundant_dims if isinstance(self.dist, Layout) else self.samples
+        return cast(DistMatrix, term)
+
+
+def _new_matrix(grid: Grid, dist: Spread, dtype: np.dtype[Any], shape: WeightsShape) -> DistMatrix:
+    if isinstance(dist, Layout):  # it has all that initializers, optimizers and callbacks use
+        return cast(DistMatrix, BlockMatrix(grid, shape.matrix, dist, dtype))
+    return DistMatrix(grid, dist, dtype, shape=shape.matrix, align=(0, 0))

@@ -115,6 +115,6 @@ class _Probe:
         return self._session.statistics(totals, self._kind.batch_size)["objective"]
 
     def _set(self, weights: Weights, place: tuple[int, ...], value: float) -> None:
-        (i, j), matrix = place, weights.values
-        if matrix.is_local(i, j):
-            matrix.local[matrix.local_row(i), matrix.local_col(j)] = value
+        (i, j), (rows, cols) = place, weights.values.indices
+        if i in rows and j in cols:
+            weights.values.local[rows.index(i), cols.index(j)] = value

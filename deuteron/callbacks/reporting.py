@@ -86,9 +86,7 @@ class CallbackPrintModelDescription(Callback):
             lines.append(f"Shuffle from {source.layer.name} to {layer.name}: {change}")
         for weights in run.network.weights:
             state = run.session.optimizers.get(weights)
-            lines += [
-                f"{weights.name}\n  Dims: {list(weights.shape.dims)} as {pair_name(weights.dist)}"
-            ]
+            lines += [f"{weights.name}\n  Dims: {list(weights.shape.dims)} as {weights.dist_name}"]
             lines += [f"  Optimizer: {state and state.optimizer}"]
         total = sum(weights.values.size for weights in run.network.weights)
         if run.is_root:

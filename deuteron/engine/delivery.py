@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+import dnnlib
 from distmat import STAR, VC, DistMatrix, DistTensor, copy, read_proxy
 from distmat.generic import Distributed, add_up
 from layers.layer import Form
@@ -26,10 +28,22 @@ def delivered(x: Distributed, form: Form | None, dtype: np.dtype[Any]) -> Distri
 
 def total_signal(signals: Sequence[Distributed], output: Distributed) -> Distributed:
     """The sum of the children's error signals, distributed as the output is."""
-    terms = [_like(signal, output.like()) for signal in signals]
+    alike = defaultdict(list)  # sums that are still to be taken share their message
+    for place, signal in enumerate(signals):
+        is_partial = isinstance(signal, DistTensor) and signal.layout.partial
+        alike[(signal.layout, signal.shape, signal.dtype) if is_partial else place].append(signal)
+    terms = [_like(_local_sum(group), output.like()) for group in alike.values()]
     if len(terms) == 1:
         return terms[0]
     add_up(terms, total := output.like())
+    return total
+
+
+def _local_sum(terms: Sequence[Any]) -> Distributed:
+    total: Distributed = terms[0]
+    for term in terms[1:]:
+        earlier, total = total, term.like(term.layout)
+        dnnlib.entrywise(lambda a, b: a + b, earlier.local, term.local, out=total.local)
     return total
 
 

@@ -94,8 +94,8 @@ def _fits(found: Dims, dims: Dims) -> bool:
 class Inlet:
     """Fills one Input layer's output. It reads only the samples or blocks of this rank."""
 
-    def __init__(self, field: str, output: Distributed) -> None:
-        tensor = as_tensor(output)
+    def __init__(self, field: str, output: Distributed, first_sample: int) -> None:
+        tensor, self._first_sample = as_tensor(output), first_sample
         self._field, self._target, self._samples = field, tensor.local, tensor.owned[0]
         self._dims, self._block = tensor.shape[1:], as_slices(tensor.owned[1:])
         self._reads_block = isinstance(output, DistTensor)
@@ -103,7 +103,7 @@ class Inlet:
     def fill(self, batch: Batch, first: int) -> None:
         """Take the mini-batch that starts at sample `first` of the batch."""
         if self._target.size:
-            own = self._samples
+            own, first = self._samples, first + self._first_sample
             rows = slice(first + own.start, first + own.stop, own.step)
             field: Any = getattr(batch[self._field], "iloc", batch[self._field])
             if self._reads_block:

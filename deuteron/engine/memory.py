@@ -20,7 +20,6 @@ from deuteron.engine.step import StepKind
 from deuteron.optimizers import Optimizer
 from distmat import Communicator
 from distmat.comm.verdict import failing_together
-from distmat.distribution import pair_name
 from dnnlib.recording.tape import Recording
 from layers import Weights
 
@@ -54,7 +53,7 @@ def check_weights(network: Network, optimizer: Optimizer | None) -> None:
     once = sum(size * (_copies(w, optimizer) + w.trainable) for w, size in sizes.items())
     raise MemoryError(
         f"the weights and their optimizer state need {load}. The largest are the "
-        f"{largest.label}: {_size(sizes[largest])} as {pair_name(largest.dist)}. Split over all "
+        f"{largest.label}: {_size(sizes[largest])} as {largest.dist_name}. Split over all "
         f'ranks (data_layout="model_parallel", or sharded=True), they and their gradients would '
         f"fit on {math.ceil(once / load.limit):,} such node(s)"
     )
@@ -68,7 +67,9 @@ def check_step(session: Session, size: int) -> None:
     smaller = size
     while load.need > load.limit and smaller > 1:
         load = _step_load(session, smaller := smaller // 2)
-    remedy = f"A mini-batch of {smaller:,} would fit, in {_size(load.need)}"
+    remedy = (
+        f"A mini-batch of {smaller:,} would fit, in {_size(load.need)}; see also micro_batch_size"
+    )
     if load.need > load.limit:
         remedy = (
             f"Even one sample needs {_size(load.need)}. Split over all ranks (data_layout="

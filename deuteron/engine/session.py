@@ -37,7 +37,15 @@ _WEIGHTS_STREAM = -1  # where a layer's random key has its position
 class Session:
     """All that `Model.setup` makes, and all that training changes."""
 
-    def __init__(self, network: Network, batch_size: int, seed: int, backend: Backend) -> None:
+    def __init__(
+        self,
+        network: Network,
+        batch_size: int,
+        seed: int,
+        backend: Backend,
+        micro_batch_size: int | None,
+    ) -> None:
+        self.micro_batch_size = micro_batch_size
         self.network, self.batch_size, self.seed, self.backend = network, batch_size, seed, backend
         self.steps_done = self.epochs_done = 0
         self.optimizer: Optimizer | None = None
@@ -45,7 +53,7 @@ class Session:
         self._steps: OrderedDict[StepKind, Step] = OrderedDict()
         self._step_number = np.zeros((), np.int64)
         self._machinery = Machinery(
-            network, backend, seed, self._step_number, self.optimizers, Arena()
+            network, backend, seed, self._step_number, self.optimizers, Arena(), micro_batch_size
         )
         self._inputs = cache(self._find_inputs)
         self._can_be_trained = [weights for weights in network.weights if weights.trainable]

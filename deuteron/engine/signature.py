@@ -73,7 +73,7 @@ def require_same_model(network: Network, **settings: Any) -> None:
         node.facts |= _placement(layer)
     for w in network.weights:
         facts = {"initializer": w.initializer, "optimizer": w.optimizer, "trainable": w.trainable}
-        nodes.append(_node(w.label, facts | {"distribution": w.dist, "dtype": w.dtype}))
+        nodes.append(_node(w.label, facts | {"distribution": w.dist_name, "dtype": w.dtype}))
     reports = {
         "terms": [(term.layer.position, term.scale) for term in network.terms],
         "L2 scales": list(network.l2_scales.values()),
@@ -110,7 +110,12 @@ def _kind_and_arguments(layer: Layer) -> dict[str, str]:
 
 
 def _placement(layer: Layer) -> dict[str, str]:
-    return {"distribution": str(layer.output_form(0)), "dtype": str(layer.dtype)}
+    facts = {
+        "distribution": layer.output_form(0),
+        "dtype": layer.dtype,
+        "recompute": layer.recompute,
+    }
+    return {key: str(value) for key, value in facts.items()}
 
 
 def _node(name: str, facts: Mapping[str, Any]) -> Node:

@@ -17,7 +17,7 @@ from deuteron.engine.feed import Batch, Inlet
 from deuteron.engine.network import Network
 from deuteron.engine.sweep import Sweep
 from deuteron.optimizers import OptimizerState
-from distmat import DistMatrix
+from distmat import DistMatrix, DistTensor, copy
 from dnnlib import Backend
 from dnnlib.placeholder import Array
 from dnnlib.recording.placement import Arena
@@ -64,6 +64,7 @@ class Machinery:
     step_number: Array
     optimizers: Mapping[Weights, OptimizerState]
     arena: Arena
+    micro_batch_size: int | None
     hooks: Hooks = field(default_factory=Hooks)
     stops_at_nan: Array = field(default_factory=lambda: np.zeros((), bool))
 
@@ -85,7 +86,11 @@ def targets(network: Network, purpose: Purpose, outputs: tuple[Layer, ...]) -> l
 
 
 class Step:
-    """`load` a batch, then `run`. This base class runs the layers' code anew every time."""
+    """`load` a batch, then `run`. This base class runs the layers' code anew every time.
+
+    Gradient accumulation is several sweeps in one step. They never live at the same time, so their
+    activations share memory, and only the last one's backprop sends the gradients.
+    """
 
     def __init__(self, machinery: Machinery, kind: StepKind) -> None:
         self.machinery, self.kind = machinery, kind
@@ -97,41 +102,89 @@ class Step:
 
     def load(self, batch: Batch, first: int) -> None:
         with dnnlib.using(self.machinery.backend):
-            self._sweep = self._new_sweep()
-        for layer, matrix in self._sweep.fed.items():
-            Inlet(layer.data_field, matrix).fill(batch, first)
+            self._sweeps = self._new_sweeps()
+        for inlet in self._new_inlets(lambda matrix: matrix):
+            inlet.fill(batch, first)
 
     def run(self) -> Results:
         with dnnlib.using(self.machinery.backend):
-            return self._perform(self._sweep)
+            return self._perform()
 
     @property
     def outputs(self) -> dict[Layer, list[DistMatrix]]:
-        """Of all layers. Only this base class keeps them."""
-        return self._sweep.outputs
+        """Of all layers and micro-batches. Only this base class keeps them."""
+        layers = self._sweeps[0].layers
+        return {x: [y for sweep in self._sweeps for y in sweep.outputs[x]] for x in layers}
 
-    def _new_sweep(self) -> Sweep:
-        shared, (purpose, batch_size, outputs, training, _) = self.machinery, self.kind
+    def _new_sweeps(self) -> list[Sweep]:
+        """One for each micro-batch."""
+        shared, (purpose, size, outputs, training, _) = self.machinery, self.kind
         training = purpose in ("train", "gradients") if training is None else training
-        updates = purpose == "train"
-        context = StepContext(batch_size, training, updates, shared.seed, shared.step_number)
-        return Sweep(shared.network, context, targets(shared.network, purpose, outputs))
+        rest = size, training, purpose == "train", shared.seed, shared.step_number
+        most, wanted = shared.micro_batch_size or size, targets(shared.network, purpose, outputs)
+        return [
+            Sweep(shared.network, StepContext(min(most, size - first), first, *rest), wanted)
+            for first in range(0, size, most)
+        ]
 
-    def _perform(self, sweep: Sweep) -> Results:
-        purpose = self.kind.purpose
-        sweep.forward()
-        for hook in self.machinery.hooks.forward if purpose != "gradients" else ():
-            hook(sweep)
-        totals = None if purpose == "predict" else sweep.totals()
-        if purpose == "train" and totals is not None and (count := len(sweep.network.terms)):
-            _stop_at_nan(totals[0, :count], self.machinery.stops_at_nan)
-        gradients = self._train(sweep) if purpose == "train" else {}
+    def _new_inlets(self, real: Callable[[DistMatrix], DistMatrix]) -> list[Inlet]:
+        return [
+            Inlet(layer.data_field, real(matrix), sweep.context.first_sample)
+            for sweep in self._sweeps
+            for layer, matrix in sweep.fed.items()
+        ]
+
+    def _perform(self) -> Results:
+        purpose, last, totals = self.kind.purpose, self._sweeps[-1], None
+        self._begin()
+        for sweep in self._sweeps:
+            sweep.forward()
+            for hook in self.machinery.hooks.forward if purpose != "gradients" else ():
+                hook(sweep)
+            totals = None if purpose == "predict" else sweep.own_totals(totals)
+            if sweep is not last and purpose in ("train", "gradients"):
+                sweep.accumulate()
+        outputs = {layer: self._joined(layer) for layer in self.kind.outputs}
+        if totals is not None:
+            last.complete_totals(totals)
+            if purpose == "train" and (count := len(last.network.terms)):
+                _stop_at_nan(totals[0, :count], self.machinery.stops_at_nan)
+        gradients = self._train(last) if purpose == "train" else {}
         if purpose == "gradients":
-            sweep.backward(sweep.gradients.__setitem__)
-            gradients = {w: sweep.with_penalty(w, g) for w, g in sweep.gradients.items()}
-        return Results(
-            totals, {layer: sweep.outputs[layer] for layer in self.kind.outputs}, gradients
-        )
+            last.backward(last.gradients.__setitem__)
+            gradients = {w: last.with_penalty(w, g) for w, g in last.gradients.items()}
+        return Results(totals, outputs, gradients)
+
+    def _begin(self) -> None:
+        network = self.machinery.network
+        for weights in network.weights:
+            weights.clear_gradient()
+        for layer in self._sweeps[0].layers:
+            if layer.surveyed_input is not None:
+                source = network.sources[layer][layer.surveyed_input]
+                pieces = [sweep.preview(source) for sweep in self._sweeps]
+                with labelled(layer.name):
+                    layer.survey(pieces)
+
+    def _joined(self, layer: Layer) -> list[DistMatrix]:
+        """The layer's outputs for the whole mini-batch."""
+        if len(self._sweeps) == 1:
+            return self._sweeps[0].outputs[layer]
+        wholes = layer.new_outputs(self.kind.batch_size)
+        for sweep in self._sweeps:
+            first, stop = (
+                sweep.context.first_sample,
+                sweep.context.first_sample + sweep.context.batch_size,
+            )
+            for piece, whole in zip(sweep.outputs[layer], wholes, strict=True):
+                is_tensor = isinstance(whole, DistTensor)
+                copy(
+                    piece,
+                    whole.view(0, first, stop)
+                    if is_tensor
+                    else whole.view(slice(None), slice(first, stop)),
+                )
+        return wholes
 
     def _train(self, sweep: Sweep) -> dict[Weights, DistMatrix]:
         def update(weights: Weights, gradient: DistMatrix) -> None:
@@ -156,8 +209,8 @@ class RecordedStep(Step):
     def __init__(self, machinery: Machinery, kind: StepKind) -> None:
         super().__init__(machinery, kind)
         with without_collection(), dnnlib.using(machinery.backend), Recording() as self.recording:
-            self._sweep = self._new_sweep()
-            self._results = self._perform(self._sweep)
+            self._sweeps = self._new_sweeps()
+            self._results = self._perform()
         self._replay: Callable[[], None] | None = None
 
     def load(self, batch: Batch, first: int) -> None:
@@ -178,20 +231,21 @@ class RecordedStep(Step):
         kept = [matrix.local for matrix in itertools.chain(*outputs.values(), gradients.values())]
         kept += [] if totals is None else [totals]
         with without_collection():
-            return Plan(self.recording, [m.local for m in self._sweep.fed.values()], kept)
+            fed = [matrix.local for sweep in self._sweeps for matrix in sweep.fed.values()]
+            return Plan(self.recording, fed, kept)
 
     @property
     def nbytes(self) -> int:
         return self.plan.nbytes
 
     def _bind(self) -> Program:
-        fed, (totals, outputs, gradients) = self._sweep.fed, self._results
+        totals, outputs, gradients = self._results
         program = Program(self.plan, self.machinery.arena)
 
         def real(matrix: DistMatrix) -> DistMatrix:
             return matrix.with_local(program.array(matrix.local))
 
-        self._inlets = [Inlet(layer.data_field, real(matrix)) for layer, matrix in fed.items()]
+        self._inlets = self._new_inlets(real)
         gradients = {weights: real(gradient) for weights, gradient in gradients.items()}
         outputs = {layer: list(map(real, matrices)) for layer, matrices in outputs.items()}
         self._results = Results(program.array(totals), outputs, gradients)

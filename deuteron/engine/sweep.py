@@ -1,4 +1,4 @@
-"""One mini-batch's way through a network: forward, the statistics, backward, the update."""
+"""A mini-batch's, or a micro-batch's, way through a network: forward, statistics, backward."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,19 +39,41 @@ class Sweep:
         self._inputs: dict[Layer, list[DistMatrix]] = {}
         self._delivered: dict[tuple[Source, Form | None, object], Any] = {}
         self._wants_gradient: set[Layer] = set()
+        self._blocks: dict[int | None, list[Layer]] = defaultdict(list)  # still to be recomputed
+        for layer in self.layers:
+            if layer.recompute is not None and layer not in self.fed:
+                self._blocks[layer.recompute].append(layer)
 
     def forward(self) -> None:
         for layer in self.layers:
             wanted = [parent in self._wants_gradient for parent in layer.parents]
             if layer.differentiable and (any(wanted) or layer.learns):
                 self._wants_gradient.add(layer)
-            with _running(layer):
-                layer.enter(self.context, wanted)
-                sources = enumerate(self.network.sources[layer])
-                self._inputs[layer] = [self._deliver(source, layer, k) for k, source in sources]
-                due = [] if layer in self.fed else self.outputs[layer]
-                with _writing(due, "fp_compute leaves an output unwritten"):
-                    layer.fp_compute(self._inputs[layer], self.outputs[layer])
+            self._compute(layer, self.context, wanted)
+
+    def preview(self, source: Source) -> Any:
+        """One output, ahead of the forward pass, and without any effect on the model."""
+        early = Sweep(self.network, replace(self.context, updates=False), [source.layer])
+        early.outputs |= {layer: self.outputs[layer] for layer in early.fed}
+        early.forward()
+        return early.outputs[source.layer][source.output]
+
+    def _compute(self, layer: Layer, context: StepContext, wanted: Sequence[bool]) -> None:
+        with _running(layer):
+            layer.enter(context, wanted)
+            sources = enumerate(self.network.sources[layer])
+            self._inputs[layer] = [self._deliver(source, layer, k) for k, source in sources]
+            due = [] if layer in self.fed else self.outputs[layer]
+            with _writing(due, "fp_compute leaves an output unwritten"):
+                layer.fp_compute(self._inputs[layer], self.outputs[layer])
+
+    def _recompute(self, last: Layer) -> None:
+        """Backprop then reads only the new arrays, so the first ones have died young."""
+        block, self._delivered = self._blocks.pop(last.recompute), {}
+        for layer in block[: block.index(last) + 1]:
+            self.outputs[layer] = layer.new_outputs(self.context.batch_size)
+            self._compute(layer, replace(self.context, updates=False), layer.wants_gradient)
+            layer.enter(self.context, layer.wants_gradient)
 
     def _deliver(self, source: Source, child: Layer, index: int) -> Any:
         """A parent's output as the child wants it. Children that agree share one message."""
@@ -59,24 +82,36 @@ class Sweep:
             self._delivered[key] = delivered(self.outputs[source.layer][source.output], *key[1:])
         return self._delivered[key]
 
-    def totals(self) -> Array:
-        """Sums over the mini-batch of each term and metric, then Σw² of each penalized weights.
+    def own_totals(self, earlier: Array | None) -> Array:
+        """This rank's sums of each term and metric, in float64, and room for the penalties.
 
-        They share one all-reduce, in float64.
+        They include those of the `earlier` micro-batches.
         """
-        network, layers = self.network, self.network.reported
-        totals: Array = dnnlib.empty((1, len(layers) + len(network.l2_scales)), np.float64)
-        slots = (totals[:, k : k + 1] for k in range(totals.size))
+        layers = self.network.reported
+        totals: Array = dnnlib.empty((1, len(layers) + len(self.network.l2_scales)), np.float64)
         with labelled("objective"):
-            for layer in layers:
+            for k, layer in enumerate(layers):
                 values = self.outputs[layer][0].local
-                dnnlib.reduce(lambda y: y, values.reshape(1, values.size), out=next(slots))
-            for weights in network.l2_scales:
-                share = 1 / weights.values.redundant_comm.size
-                dnnlib.reduce(lambda w, s: s * w * w, weights.values.local, share, out=next(slots))
-            if totals.size:
-                network.grid.comm.allreduce(totals)
+                dnnlib.reduce(lambda y: y, values.reshape(1, values.size), out=totals[:, k : k + 1])
+            if earlier is not None:
+                own, before = totals[:, : len(layers)], earlier[:, : len(layers)]
+                dnnlib.entrywise(lambda a, b: a + b, own, before, out=own)
         return totals
+
+    def complete_totals(self, totals: Array) -> None:
+        """Add Σw² of each penalized weights, and take all sums over ranks in one all-reduce."""
+        with labelled("objective"):
+            for k, weights in enumerate(self.network.l2_scales, len(self.network.reported)):
+                share, slot = 1 / weights.values.redundant_comm.size, totals[:, k : k + 1]
+                dnnlib.reduce(lambda w, s: s * w * w, weights.values.local, share, out=slot)
+            if totals.size:
+                self.network.grid.comm.allreduce(totals)
+
+    def accumulate(self) -> None:
+        """Backprop of any micro-batch but the last. Its gradients stay local sums."""
+        signals = self._seeds()
+        for layer in reversed(self.layers):
+            self._backprop(layer, signals)
 
     def backward(self, use: Callable[[Weights, DistMatrix], None]) -> None:
         """Backprop, handing each finished gradient to `use`.
@@ -88,8 +123,6 @@ class Sweep:
         unfinished = {w: None for w in self.network.weights if w.trainable}
         last_user = {w: layer for layer in reversed(self.layers) for w in layer.weights}
         in_flight: dict[Weights, Callable[[], DistMatrix]] = {}
-        for weights in unfinished:
-            weights.clear_gradient()
 
         def finish(weights: Weights, wait: Callable[[], DistMatrix]) -> None:
             with labelled(weights.name):
@@ -116,7 +149,7 @@ class Sweep:
         for term in self.network.terms:
             seed = self.outputs[term.layer][0].like()
             with labelled("objective"):
-                entrywise_map(lambda c: c, term.scale / self.context.batch_size, out=seed)
+                entrywise_map(lambda c: c, term.scale / self.context.whole_size, out=seed)
             signals[Source(term.layer, 0)].append(seed)
         return signals
 
@@ -125,6 +158,8 @@ class Sweep:
         arrived = [signals.pop(Source(layer, k), []) for k in range(len(outputs))]
         if layer not in self._wants_gradient or not any(arrived):
             return
+        if layer.recompute in self._blocks and layer not in self.fed:
+            self._recompute(layer)
         with _running(layer):
             output_grads: list[Any] = list(map(total_signal, arrived, outputs))
             input_grads = [x.like() for x in self._inputs[layer]]

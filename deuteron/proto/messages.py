@@ -71,6 +71,7 @@ Model = plain_message(
     subgraph_communication=SubgraphCommunication,
     enable_subgraph_topology=bool,
     subgraph_parent_grid_resources=int,
+    micro_batch_size=int,
 )
 Trainer = message_class(
     "Trainer",

@@ -66,6 +66,7 @@ def _model(message: Any) -> Model:
         metrics,
         callbacks,
         message.name,
+        micro_batch_size=message.micro_batch_size or None,
     )
 
 

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+import math
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 import dnnlib
-from distmat import STAR, VC, Dist, DistMatrix, copy, entrywise_map, read_proxy
+from distmat import STAR, VC, DistTensor, copy, entrywise_map
 from distmat.distribution import Pair
+from distmat.layout import WHOLE, Layout, as_slices
 from dnnlib import fn
-from dnnlib.lookup import gather, scatter
+from dnnlib.lookup import gather, scatter, scatter_add
 from dnnlib.placeholder import Array
 from layers.initializers import NormalInitializer
-from layers.layer import Dims, Matrices
-from layers.whole_samples import WholeSampleLayer
+from layers.layer import Dims, Form
+from layers.strategy import REPLICA, Blocked, split_matrix, within_sample
+from layers.tensors import TensorLayer, writing_block
+from layers.weights import Spread
+from layers.whole_samples import require_dims
 
 
-class _BaseEmbedding(WholeSampleLayer):
-    """The table has a column for each entry, spread as T, and the samples are spread as S.
+class _BaseEmbedding(TensorLayer):
+    """The table has a column for each entry. The ranks that divide them get the same indices.
 
     Each rank looks up the entries that it has, and gives zeros for all others. So its result is
-    partial over T, and its gradient over S.
+    partial over those ranks, and its gradient over the ranks that divide the samples.
     """
-
-    _spread: ClassVar[tuple[Dist, Dist]]  # T and S
 
     num_embeddings: int
     embedding_dim: int
@@ -34,64 +38,68 @@ class _BaseEmbedding(WholeSampleLayer):
             raise ValueError(f"num_embeddings must be at least 1, not {self.num_embeddings}")
         return (*self.input_dims[0], self.embedding_dim)
 
-    def setup_data(self) -> None:
+    def _declare_table(self, dist: Spread) -> None:
+        dims = (self.embedding_dim,), (self.num_embeddings,)
         self.table = self.declare_weights(
-            "weights",
-            (self.embedding_dim,),
-            (self.num_embeddings,),
-            initializer=NormalInitializer(),
-            dist=(STAR, self._spread[0]),
-            transposed=True,
+            "weights", *dims, initializer=NormalInitializer(), dist=dist, transposed=True
         )
 
-    def input_dist(self, index: int) -> Pair:
-        return STAR, self._spread[1]
-
-    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        (x,), (y,), table = inputs, outputs, self.table.values
-        found = x.like(shape=y.shape)
-        gather(table.local.T[None], self._local_entries(x, table), self._vectors(found))
-        found.partial = self._spread[0]
+    def forward(self, x: DistTensor, y: DistTensor) -> None:
+        table = self.table.values
+        self._columns = table.indices[1]
+        found = y.like(replace(_beside(x), partial=x.layout.redundant_dims))
+        gather(table.local.T[None], self._local_entries(x), _vectors(found))
         copy(found, y)
 
-    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        entrywise_map(lambda: 0.0, out=input_grads)
-        self.table.add_gradient(self._gradient(inputs[0], output_grads[0]))
+    def _signals(self, x: DistTensor, dy: DistTensor, skipped: int | None) -> tuple[Array, Array]:
+        """What `scatter` takes."""
+        return _vectors(dy.read_proxy(_beside(x))), self._local_entries(x, skipped)
 
-    def _gradient(self, x: DistMatrix, dy: DistMatrix, skipped: int | None = None) -> DistMatrix:
-        term = self.table.like_values()
-        entries = self._local_entries(x, term, skipped)
-        scatter(self._vectors(read_proxy(dy, x.dist)), entries, term.local.T[None])
-        term.partial = self._spread[1]
-        return term
-
-    def _local_entries(self, x: DistMatrix, table: DistMatrix, skipped: int | None = None) -> Array:
+    def _local_entries(self, x: DistTensor, skipped: int | None = None) -> Array:
         """Each index as a local column of the table, or -1."""
+        own = self._columns
 
         def local(index: Any) -> Any:
-            offset = fn.to_int(index) - table.row_shift
-            here = (index >= 0) & (index < table.width) & (offset % table.row_stride == 0)
+            offset = fn.to_int(index) - own.start
+            here = (index >= own.start) & (index < own.stop) & (offset % own.step == 0)
             here = here if skipped is None else here & (fn.floor(index) != skipped)
-            return fn.where(here, offset // table.row_stride, -1)
+            return fn.where(here, offset // own.step, -1)
 
         entries = dnnlib.empty((1, x.local.size), np.int64)
-        dnnlib.entrywise(local, x.local.T.reshape(entries.shape), out=entries)
+        dnnlib.entrywise(local, x.local.reshape(entries.shape), out=entries)
         return entries
 
-    def _vectors(self, matrix: DistMatrix) -> Array:
-        count = matrix.local.size // self.embedding_dim
-        return matrix.local.T.reshape(1, count, self.embedding_dim)
+
+def _beside(indices: DistTensor) -> Layout:
+    """For vectors that lie where their indices do."""
+    return replace(indices.layout, axes=(*indices.layout.axes, WHOLE))
+
+
+def _vectors(tensor: DistTensor) -> Array:
+    return tensor.local.reshape(1, math.prod(tensor.local.shape[:-1]), tensor.shape[-1])
 
 
 class Embedding(_BaseEmbedding):
-    """y[i] = table[⌊x[i]⌋], and zeros for an index out of range. Every rank has the table.
+    """y[i] = table[⌊x[i]⌋], and zeros for an index out of range.
 
     The entry `padding_idx` starts as zeros, and gets no gradient.
+
+    Every rank has the table, unless a `parallel_strategy` splits y. Those ranks then divide the
+    vocabulary, as in Megatron-LM: y is reduce-scattered, and dy all-gathered.
     """
 
-    _spread = STAR, VC
-
     padding_idx: int | None = None
+
+    def setup_data(self) -> None:
+        mesh, entries = self.mesh, [self.num_embeddings]
+        self._declare_table(
+            split_matrix(mesh, within_sample(mesh), 1, entries) if mesh else (STAR, STAR)
+        )
+
+    def input_form(self, index: int) -> Form | None:
+        if self.mesh is None:
+            return self.dist
+        return Blocked(self.mesh.merged(within_sample(self.mesh), REPLICA), self.input_dims[0])
 
     def finish_weights(self) -> None:
         if self.padding_idx is not None:
@@ -102,8 +110,10 @@ class Embedding(_BaseEmbedding):
                 out=table,
             )
 
-    def _gradient(self, x: DistMatrix, dy: DistMatrix, skipped: int | None = None) -> DistMatrix:
-        return super()._gradient(x, dy, self.padding_idx)
+    def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
+        dnnlib.fill(dx.local, 0)
+        with self.table.growing_gradient() as term:
+            scatter_add(*self._signals(x, dy, self.padding_idx), term.T[None])
 
 
 class DistEmbedding(_BaseEmbedding):
@@ -113,25 +123,58 @@ class DistEmbedding(_BaseEmbedding):
     `sparse_sgd` the layer itself takes a step of `learning_rate`, and no optimizer is involved.
     """
 
-    _spread = VC, STAR
+    can_split_samples = False
 
     sparse_sgd: bool = False
     learning_rate: float = 0.0
     barrier_in_forward_prop: bool = False
 
     def setup_data(self) -> None:
-        super().setup_data()
+        self._declare_table((STAR, VC))
         self.table.weights.trainable &= not self.sparse_sgd
+
+    def input_dist(self, index: int) -> Pair:
+        return STAR, STAR
 
     @property
     def learns(self) -> bool:
         return super().learns or (self.sparse_sgd and not self.freeze)
 
-    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+    def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
+        dnnlib.fill(dx.local, 0)
+        gradient = self.table.like_values()
+        scatter(*self._signals(x, dy, None), gradient.local.T[None])
         if not self.sparse_sgd:
-            super().bp_compute(inputs, output_grads, input_grads)
-            return
-        entrywise_map(lambda: 0.0, out=input_grads)
-        if self.step.updates and not self.freeze:
-            gradient = self._gradient(inputs[0], output_grads[0])
+            self.table.add_gradient(gradient)
+        elif self.step.updates and not self.freeze:
             self.table.update(lambda w, g: w - self.learning_rate * g, gradient.local)
+
+
+class PositionEmbedding(TensorLayer):
+    """y[i] = x[i] + table[i], for an input of [tokens, features]. Every rank has the table."""
+
+    num_positions: int
+
+    def setup_dims(self) -> Dims:
+        (dims,) = self.input_dims
+        fits = len(dims) == 2 and dims[0] <= self.num_positions
+        require_dims("its input", dims, fits, f"[at most {self.num_positions} tokens, features]")
+        return dims
+
+    def setup_data(self) -> None:
+        dims = self.input_dims[0][1:], (self.num_positions,)
+        self.table = self.declare_weights(
+            "weights", *dims, initializer=NormalInitializer(), transposed=True
+        )
+
+    def forward(self, x: DistTensor, y: DistTensor) -> None:
+        own = self.table.tensor[as_slices(y.owned[1:])]
+        dnnlib.entrywise(lambda x, p: x + p, x.local, own, out=y.local)
+
+    def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
+        copy(dy, dx)
+        with (
+            self.table.gradient_term() as term,
+            writing_block(term.T, as_slices(dy.owned[1:])) as own,
+        ):
+            dnnlib.reduce(lambda dy: dy, dy.local, out=own[None])

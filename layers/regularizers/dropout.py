@@ -50,7 +50,8 @@ class Dropout(Layer):
             kept = gain * x + shift if shift else gain * x
             return fn.where(fn.uniform(*counters(*operands)) < self.keep_prob, kept, dropped)
 
-        entrywise_map(masked, source, *self.random_key, *global_indices(source), out=target)
+        places = global_indices(source, self.step.first_sample)
+        entrywise_map(masked, source, *self.random_key, *places, out=target)
 
 
 class SeluDropout(Dropout):

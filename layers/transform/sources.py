@@ -38,14 +38,14 @@ class MiniBatchIndex(Layer):
         return (1,)
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        entrywise_map(lambda j: j, outputs[0].global_cols, out=outputs)
+        entrywise_map(lambda j: j, outputs[0].global_cols + self.step.first_sample, out=outputs)
 
 
 class MiniBatchSize(MiniBatchIndex):
     """The number of samples in this mini-batch, on all ranks together."""
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        entrywise_map(lambda: self.step.batch_size, out=outputs)
+        entrywise_map(lambda: self.step.whole_size, out=outputs)
 
 
 class _Random(Layer):
@@ -59,7 +59,7 @@ class _Random(Layer):
         return self.hinted("neuron_dims")
 
     def _draw(self, y: DistMatrix, entry: Callable[..., Any], is_on: bool, resting: float) -> None:
-        operands = *self.random_key, *global_indices(y)
+        operands = *self.random_key, *global_indices(y, self.step.first_sample)
         entrywise_map(lambda *key: entry(*counters(*key)) if is_on else resting, *operands, out=y)
 
 

@@ -1,6 +1,7 @@
 """The table of layers: each one's arguments, its inputs, and its function in float64."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -143,6 +144,32 @@ CASES = [
     *(
         Case(kind, {"num_embeddings": 5, "embedding_dim": 3}, ref.embed, [indices(-1, 7, 2, 2)])
         for kind in (lbann.Embedding, lbann.DistEmbedding)
+    ),
+    Case(
+        lbann.ChannelwiseFullyConnected,
+        {"output_channel_dims": 4, "row_parallel": True},
+        lambda x, w, b: x.reshape(-1, 2, 6) @ w.T + b,
+        [(2, 3, 2)],
+    ),
+    Case(lbann.PositionEmbedding, {"num_positions": 4}, lambda x, table: x + table[:2]),
+    Case(lbann.Attention, {"causal": True}, partial(ref.attention, causal=True), [(3, 2, 2)] * 3),
+    *(
+        Case(
+            lbann.Attention,
+            {"scale": 2},
+            partial(ref.attention, scale=2),
+            [(2, 3, 2), (3, 3, 2), (3, 3, 1), indices(-1, 1, *dims)],
+        )
+        for dims in [(3,), (2, 3)]
+    ),
+    *(
+        Case(
+            lbann.SoftmaxCrossEntropy,
+            {"ignore_label": -1, "label_smoothing": smoothing},
+            partial(ref.token_loss, smoothing=smoothing),
+            [(*tokens, 4), indices(-1, 4, *tokens or [1])],
+        )
+        for tokens, smoothing in [((3,), 0.2), ((), 0), ((2, 2), 0)]
     ),
     Case(lbann.ChannelwiseScaleBias, {}, lambda x, w: w[:, :1] * x + w[:, 1:]),
     Case(lbann.EntrywiseScaleBias, {}, lambda x, w: (w[:, 0] * flat(x) + w[:, 1]).reshape(x.shape)),

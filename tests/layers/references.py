@@ -119,3 +119,22 @@ def cut_out(drawn, x, side):
     y = x.copy()
     y[..., row : min(row + 2, 8), col : min(col + 2, 8)] = 0
     return y
+
+
+def attention(q, k, v, mask=None, causal=False, scale=None):
+    scores = np.einsum("bihd,bjhd->bhij", q, k) * (scale or q.shape[-1] ** -0.5)
+    seen = np.tri(q.shape[1]) if causal else 1
+    seen = seen if mask is None else seen * (mask > 0).reshape(len(q), 1, -1, k.shape[1])
+    shares = np.exp(scores) * seen
+    shares /= np.maximum(shares.sum(axis=-1, keepdims=True), 1e-300)
+    return np.einsum("bhij,bjhe->bihe", shares, v)
+
+
+def token_loss(logits, labels, smoothing):
+    """The label -1 is ignored."""
+    labels, count = np.floor(labels).reshape(len(logits), -1), logits.shape[-1]
+    logits = logits.reshape(*labels.shape, count)
+    target = (1 - smoothing) * (labels[..., None] == np.arange(count)) + smoothing / count
+    logs = logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+    losses = -(target * logs).sum(axis=-1) * (labels >= 0)
+    return losses.sum(axis=1, keepdims=True) * len(logits) / (labels >= 0).sum()

@@ -34,8 +34,9 @@ class Problem(NamedTuple):
 
 
 def build(case, layout, through_prototext=False):
-    """The layer, with weights in front of each input. `layout` may be a parallel strategy."""
+    """The layer, with weights in front of each input. `layout` may be a strategy or a block."""
     options = {"parallel_strategy" if isinstance(layout, dict) else "data_layout": layout}
+    options = layout if "recompute" in layout else options
     dims = [np.shape(x)[1:] if isinstance(x, np.ndarray) else x for x in case.inputs]
     inputs = [lbann.Input(data_field=f"x{k}", dims=d, **options) for k, d in enumerate(dims)]
     make = case.build or (lambda kind, parents, **arguments: kind(parents, **arguments))
@@ -124,6 +125,11 @@ def test_layer(number, monkeypatch):
         # Recording takes most of the time, so it is done on one grid, and the others run eagerly.
         monkeypatch.setenv("DEUTERON_EAGER", "0" if shape == (2, 2) else "1")
         on_grid(shape, lambda grid: [check(number, layout, grid) for layout in LAYOUTS])
+
+
+@pytest.mark.parametrize("number", NUMBERS[: 3 - len(OPERATORS)])
+def test_layer_when_backprop_computes_it_again(number):
+    check(number, {"recompute": 0}, Grid())
 
 
 # The operators' own tests run each of them in float32 on every backend.

@@ -119,3 +119,23 @@ def test_each_rank_holds_half_and_never_builds_a_whole_matrix(any_grid, monkeypa
     peak = train(2048)
     tracemalloc.stop()
     assert peak / (4 * 2048**2) == pytest.approx(4 / 2, rel=0.03)  # w, gradient and two moments
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_weights_shared_by_a_column_parallel_a_row_parallel_and_a_plain_layer(sharded):
+    def work(grid):
+        shared = lbann.Weights(lbann.HeNormalInitializer(), name="w", sharded=sharded)
+        x = lbann.Input(data_field="x", dims=(3, 5))
+        for strategy, by_rows in ({"width_groups": 2}, 0), ({"channel_groups": 2}, 1), ({}, 0):
+            options = {"parallel_strategy": strategy, "row_parallel": by_rows, "bias": False}
+            x = lbann.ChannelwiseFullyConnected(x, output_channel_dims=5, weights=shared, **options)
+        model = lbann.Model(objective_function=lbann.L2Norm2(x), micro_batch_size=2)
+        model.setup(3, grid=grid, dtype="float64", backend="numpy")
+        return model.get_weights(), model.gradients({"x": samples})[1]
+
+    def loss(weights):
+        return ((samples @ np.linalg.matrix_power(weights["w"].T, 3)) ** 2).sum() / 3
+
+    samples = np.random.default_rng(0).normal(size=(3, 3, 5))
+    weights, gradients = on_grid((2, 2), work)[0]
+    assert_allclose(gradients["w"], numerical_gradient(loss, weights)["w"], rtol=1e-5, atol=1e-6)

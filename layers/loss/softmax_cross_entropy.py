@@ -1,0 +1,131 @@
+"""The loss of a language model: a softmax and a cross entropy in one, over split logits."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+import dnnlib
+from distmat import copy, entrywise_map, partial_sums, reduce
+from distmat.blocking import axis_names
+from distmat.checks import require_none
+from dnnlib import fn
+from layers.layer import Dims, Form, Layer, Matrices
+from layers.strategy import REPLICA, Blocked
+from layers.tensors import as_tensor
+from layers.whole_samples import require_dims
+
+
+class SoftmaxCrossEntropy(Layer):
+    """For logits x of [..., V] and integer labels t of [...], each token's loss is
+
+        ℓ = ln Σ exp(xⱼ) − (1 − ε)·x_t − (ε/V)·Σ xⱼ,   ε = `label_smoothing`
+
+    and 0 where t is `ignore_label`. A sample's output is its Σ ℓ, times B over the number of tokens
+    in the whole mini-batch that are not ignored. So the objective is the mean loss per token.
+
+    If the classes are split, two all-reduces of a few numbers per token go between those ranks, as
+    in Megatron-LM. Backprop sends nothing, and no probability is stored.
+    """
+
+    can_split_samples = True
+
+    num_parents = 2
+    surveyed_input = 1
+
+    ignore_label: int = -100
+    label_smoothing: float = 0.0
+
+    def setup_dims(self) -> Dims:
+        if not 0 <= self.label_smoothing <= 1:
+            raise ValueError(
+                f"label_smoothing must lie between 0 and 1, not {self.label_smoothing}"
+            )
+        logits, labels = self.input_dims
+        fits = math.prod(labels) == math.prod(logits[:-1])
+        require_dims("its labels", labels, fits, str(list(logits[:-1] or [1])))
+        self.num_classes = logits[-1]
+        return (1,)
+
+    def whole_axes(self) -> range:
+        return range(len(self.input_dims[0]))
+
+    def split_dims(self) -> Dims:
+        return self.input_dims[0]
+
+    def tensor_dims(self, index: int) -> Dims:
+        return (*self.input_dims[0][:-1], 1) if index else self.input_dims[0]
+
+    def input_form(self, index: int) -> Form | None:
+        """The ranks that divide the classes all have the labels."""
+        by_class = axis_names(1 + len(self.input_dims[0]))[-1]
+        if index and self.mesh and by_class in self.mesh.dims:
+            return Blocked(self.mesh.merged((by_class,), REPLICA), self.tensor_dims(1))
+        return super().input_form(index)
+
+    def survey(self, micro_batches: Matrices) -> None:
+        self._count = dnnlib.empty((), np.int64)
+        dnnlib.fill(self._count, 0)
+        for labels in micro_batches:
+            own = reduce(self._counts, labels, axis=None).local.reshape(())
+            dnnlib.entrywise(lambda total, own: total + own, self._count, own, out=self._count)
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        def is_no_class(t: Any) -> Any:
+            return self._counts(t) & ~((t >= 0) & (t < self.num_classes))
+
+        def loss(t: Any, top: Any, total: Any, hit: Any, count: Any) -> Any:
+            return fn.where(self._counts(t), (top - hit + fn.log(total)) * self._share(count), 0.0)
+
+        x, t = self._tensors(inputs)
+        complaint = (
+            f"{self.label}: a label is neither a class from 0 to {self.num_classes - 1} nor the "
+            f"ignore_label {self.ignore_label}; correct the data"
+        )
+        require_none(self.grid.comm, [(complaint, is_no_class, t.local)])
+        top, sums = (
+            reduce(lambda x: x, x, axis=-1, op="max"),
+            dnnlib.empty((2, *t.local.shape), x.dtype, "C"),
+        )
+        dnnlib.reduce(lambda x, top: fn.exp(x - top), x.local, top.local, out=sums[0])
+        dnnlib.reduce(self._weighted, x.local, t.local, x.index(-1), out=sums[1])
+        x.comm_over([x.ndim - 1]).allreduce(sums)
+        self._top, self._total = top.local, sums[0]
+        losses = partial_sums(
+            loss, t, top.local, sums[0], sums[1], self._count, axis=range(1, t.ndim)
+        )
+        copy(losses, outputs[0])
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        def weight(t: Any, dy: Any, count: Any) -> Any:
+            return fn.where(self._counts(t), dy * self._share(count), 0.0)
+
+        def gradient(x: Any, top: Any, total: Any, weight: Any, t: Any, j: Any) -> Any:
+            return weight * (fn.exp(x - top) / total - self._target(t, j))
+
+        (x, t), (dx, dt) = self._tensors(inputs), self._tensors(input_grads)
+        entrywise_map(weight, t, output_grads[0], self._count, out=(weights := t.like()))
+        operands = self._top, self._total, weights.local, t.local, x.index(-1)
+        dnnlib.entrywise(gradient, x.local, *operands, out=dx.local)
+        dnnlib.fill(dt.local, 0)
+
+    def _tensors(self, pair: Matrices) -> list[Any]:
+        return [as_tensor(x, self.tensor_dims(index)) for index, x in enumerate(pair)]
+
+    def _counts(self, t: Any) -> Any:
+        return fn.floor(t) != self.ignore_label
+
+    def _share(self, count: Any) -> Any:
+        return self.step.whole_size / fn.to_float(count)
+
+    def _target(self, t: Any, j: Any) -> Any:
+        rest = self.label_smoothing / self.num_classes
+        return fn.where(fn.floor(t) == j, 1 - self.label_smoothing + rest, rest)
+
+    def _weighted(self, x: Any, t: Any, j: Any) -> Any:
+        """A class may be ruled out by a logit of -inf, which must not be multiplied by 0."""
+        return (
+            x * self._target(t, j) if self.label_smoothing else fn.where(fn.floor(t) == j, x, 0.0)
+        )

@@ -1,0 +1,95 @@
+"""Fine-tune a pretrained GPT-2 on a text file, and print a sample. It needs the extra `hub`.
+
+    deuteron run -n 2 examples/gpt2.py book.txt --prompt "Once upon a time"
+
+Started again, on any number of ranks, it resumes from its checkpoint.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+import deuteron as lbann
+from deuteron.models import export_gpt2, gpt2
+from deuteron.models.hub import Repository
+from distmat import world
+
+IGNORED = -100
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("text", type=Path, help="a UTF-8 file")
+    add("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
+    add("--tensor-parallel", type=int, help="ranks that share a sample (default: all)")
+    add("--seq-len", type=int, default=128)
+    add("--batch-size", type=int, default=4)
+    add("--micro-batch-size", type=int, help="accumulate gradients over so many samples at a time")
+    add("--recompute", action="store_true", help="keep less for backprop, and compute it again")
+    add("--epochs", type=int, default=1, help="in all, with those before the checkpoint")
+    add("--learning-rate", type=float, default=1e-4)
+    add("--checkpoint", default="gpt2-checkpoints", metavar="DIR")
+    add("--export", metavar="DIR", help="write a folder that transformers loads")
+    add("--prompt", default="The")
+    add("--tokens", type=int, default=40, help="to generate")
+    add("--top-k", type=int, default=40)
+    options = parser.parse_args()
+    try:
+        options.text = options.text.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {options.text} as UTF-8 text: {error}")
+    if len(options.text.split()) < 2 or not options.prompt or options.top_k < 1:
+        parser.error("the text needs two words at least, the prompt one, and --top-k is at least 1")
+    return options
+
+
+def sequences(ids, length):
+    """Each token's label is the next one. The last sequence is padded with what does not count."""
+    padding = 0, -(len(ids) - 1) % length
+    return {
+        "samples": np.pad(ids[:-1], padding).reshape(-1, length),
+        "labels": np.pad(ids[1:], padding, constant_values=IGNORED).reshape(-1, length),
+    }
+
+
+def generate(model, ids, options):
+    """All ranks get the same logits and draw alike. No token sees the padding behind it."""
+    rng = np.random.default_rng(0)
+    for _ in range(options.tokens):
+        context = ids[-options.seq_len :]
+        padded = np.pad(context, (0, options.seq_len - len(context)))
+        logits = model.predict({"samples": padded[None]}, "logits")[0, len(context) - 1]
+        best = np.argsort(logits)[-options.top_k :]
+        ids = [*ids, int(best[np.argmax(logits[best] + rng.gumbel(size=len(best)))])]
+    return ids
+
+
+def main():
+    options = parse_options()
+    tokenizer = Tokenizer.from_file(str(Repository(options.model).file("tokenizer.json")))
+    data = {"train": sequences(tokenizer.encode(options.text).ids, options.seq_len)}
+    model = gpt2(
+        options.model,
+        options.seq_len,
+        options.tensor_parallel or world().size,
+        recompute=options.recompute,
+        micro_batch_size=options.micro_batch_size,
+    )
+    model.epochs = options.epochs
+    model.callbacks += [
+        lbann.CallbackProgressBar(),
+        lbann.CallbackCheckpoint(options.checkpoint, checkpoint_secs=600, keep=1),
+    ]
+    lbann.run(lbann.Trainer(options.batch_size), model, data, lbann.Adam(options.learning_rate))
+    if options.export:
+        export_gpt2(model, options.export, options.model)
+    sample = generate(model, tokenizer.encode(options.prompt).ids, options)
+    if world().rank == 0:
+        print(tokenizer.decode(sample))
+
+
+if __name__ == "__main__":
+    main()

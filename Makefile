@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA ?= $(if $(findstring CUDA Version: 12,$(shell nvidia-smi 2>/dev/null)),cuda12,cuda13)
 
-.PHONY: run test test-peers lint bench clean
+.PHONY: run test test-peers test-cuda test-gpu lint bench bench-gpu gpu clean
 
 run: $(VENV)/installed-base
 	$(BIN)/deuteron train -n 2
@@ -13,6 +14,21 @@ test: $(VENV)/installed-test
 
 test-peers: $(VENV)/installed-test $(VENV)/installed-peers
 	$(BIN)/pytest tests/peers
+
+# The GPU backends without a GPU: NVRTC compiles each kernel, and g++ runs it on the host.
+test-cuda: $(VENV)/installed-test $(VENV)/installed-nvrtc
+	$(BIN)/python -m tests.gpu --stand-in
+
+test-gpu: gpu $(VENV)/installed-test
+	$(BIN)/python -m tests.gpu
+
+bench-gpu: gpu
+	$(BIN)/pip install --quiet --disable-pip-version-check torch transformers
+	$(BIN)/python -m benchmarks.gpu
+
+gpu:
+	@nvidia-smi -L || (echo "This needs an NVIDIA GPU and its driver." >&2; exit 1)
+	$(MAKE) $(VENV)/installed-$(CUDA)
 
 lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -1,10 +1,15 @@
 """Settings and fixtures for the whole suite. The `ranks` mark comes from Deuteron's own plugin."""
 
+import os
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import dnnlib
+
+if not os.environ.get("DEUTERON_TESTS_GPU"):  # `python -m tests.gpu` sets it
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -18,7 +23,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=dnnlib.available_backends())
+@pytest.fixture(params=[] if os.environ.get("DEUTERON_TESTS_GPU") else dnnlib.available_backends())
 def backend(request):
     """Each backend that this machine has, as the default for the test."""
     with dnnlib.using(request.param):

@@ -27,15 +27,13 @@ def deuteron_step(source=NAME, tokens=TOKENS, vocabulary=50257):
     return stepping(lambda: model.train_step({"samples": ids[:, :-1], "labels": ids[:, 1:]}))
 
 
-def transformers_step():
+def transformers_step(source=NAME, tokens=TOKENS, vocabulary=50257, device="cpu"):
     import torch
     from transformers import GPT2LMHeadModel, logging
 
     logging.disable_progress_bar()
-    model, ids = (
-        GPT2LMHeadModel.from_pretrained(NAME).eval(),
-        torch.tensor(token_ids(TOKENS, 50257)),
-    )
+    model = GPT2LMHeadModel.from_pretrained(source).eval().to(device)
+    ids = torch.tensor(token_ids(tokens, vocabulary), device=device)
     adam, steps = torch.optim.Adam(model.parameters(), RATE, fused=True), iter(range(1, 10**6))
 
     def step():

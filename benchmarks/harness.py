@@ -74,7 +74,7 @@ def compare(title, contenders, rtol=1e-3, seconds_per_round=0.3):
             c.name: stack.enter_context(_job(c, folder / str(k))) for k, c in enumerate(contenders)
         }
         evidence = {name: ask("evidence")[0] for name, ask in jobs.items()}
-        _check_agreement({name: e for name, e in evidence.items() if e is not None}, rtol)
+        check_agreement({name: e for name, e in evidence.items() if e is not None}, rtol)
         calls = {name: _calls_per_round(ask, seconds_per_round) for name, ask in jobs.items()}
         times = {name: [] for name in jobs}
         for _ in range(ROUNDS):
@@ -109,7 +109,7 @@ def describe_machine():
     return f"{CORES} cores of {processor}; Python {platform.python_version()}, {versions}"
 
 
-def _check_agreement(evidence, rtol):
+def check_agreement(evidence, rtol):
     names = list(evidence)
     for name in names[1:]:
         expected = np.asarray(evidence[names[0]])
@@ -131,7 +131,11 @@ def _job(contender, address):
     from deuteron.launch import job_command, job_environment
 
     threads = str(contender.threads or max(CORES // contender.ranks, 1))
-    environment = job_environment() | {"OMP_NUM_THREADS": threads, "BENCHMARK_SOCKET": str(address)}
+    environment = job_environment() | {
+        "OMP_NUM_THREADS": threads,
+        "BENCHMARK_SOCKET": str(address),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     for pinned in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # let OpenBLAS see the real processor
         environment.pop(pinned, None)
     arguments = ["-c", "from benchmarks.harness import serve; serve()"]

@@ -35,7 +35,7 @@ def deuteron_step(size, layout="model_parallel", backend=None):
     return stepping(lambda: model.train_step(batch))
 
 
-def torch_step(size, tensor_parallel=False):
+def torch_step(size, tensor_parallel=False, device="cpu"):
     import torch
     from torch import nn
 
@@ -45,6 +45,7 @@ def torch_step(size, tensor_parallel=False):
     for linear, w in zip(linears, weights, strict=True):
         linear.weight.data = torch.from_numpy(w)
     net = nn.Sequential(linears[0], nn.ReLU(), linears[1], linears[2], nn.ReLU(), linears[3])
+    net.to(device)
     if tensor_parallel:
         from torch.distributed.tensor import parallel as tp
 
@@ -55,7 +56,7 @@ def torch_step(size, tensor_parallel=False):
 
     def step():
         optimizer.zero_grad()
-        loss = nn.functional.mse_loss(net(x), target)
+        loss = nn.functional.mse_loss(net(x.to(device)), target.to(device))
         loss.backward()
         optimizer.step()
         return loss.item()

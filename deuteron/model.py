@@ -183,10 +183,11 @@ class Model:
             batch_size=batch_size,
             micro_batch_size=micro,
             seed=seed,
+            device=backend.device,
             optimizer=optimizer,
             callbacks=hooks,
         )
-        memory.check_weights(network, optimizer)
+        memory.check_weights(network, optimizer, backend.device)
         with failing_together(grid.comm):
             session = Session(network, batch_size, seed, backend, micro)
             session.set_optimizer(optimizer)

@@ -162,7 +162,9 @@ class HypergradientAdam(Optimizer):
 
     def new_state(self, name: str, values: DistMatrix) -> DistMatrix:
         if name == "rate_change":
-            return DistMatrix(values.grid, (STAR, STAR), values.dtype, shape=(1, 1))
+            return DistMatrix(
+                values.grid, (STAR, STAR), values.dtype, shape=(1, 1), backend=values.backend
+            )
         return values.like()
 
     def scalars(self, step: int) -> tuple[float, ...]:

@@ -14,6 +14,7 @@ from distmat.mesh import Dims, dims_name
 from distmat.moves import started, transfer
 from distmat.redistribution import start_copy
 from distmat.tensor import DistTensor
+from dnnlib.memory import assign
 from dnnlib.placeholder import Array
 
 
@@ -62,7 +63,7 @@ class BlockMatrix(DistTensor):
         if tuple((array := as_whole_array(array)).shape) != self.shape:
             raise ValueError(f"cannot assign an array of shape {array.shape} to {self}")
         if self.local.size:
-            self.local[...] = array[as_slices(self.indices)]
+            assign(self.local, array[as_slices(self.indices)])
 
 
 def start_moving(

@@ -17,6 +17,7 @@ from distmat.grid import Grid
 from distmat.layout import WHOLE, Blocks, Layout, box_shape
 from distmat.moves import transfer
 from distmat.redistribution import Matrix
+from dnnlib.memory import as_array, to_device, to_host
 from dnnlib.placeholder import Array
 
 
@@ -31,13 +32,15 @@ def even_bounds(extent: int, grid: Grid) -> tuple[int, ...]:
 
 
 def to_block(a: ElementalMatrix, layout: Layout) -> Array:
-    block = dnnlib.empty(box_shape(layout.stored(a.shape, a.grid.rank)), a.dtype)
+    """On the host."""
+    shape = box_shape(layout.stored(a.shape, a.grid.rank))
+    block = dnnlib.empty(shape, a.dtype, device=a.backend.device)
     _move(a, (a.layout, layout), a.local, block)
-    return block
+    return to_host(block)
 
 
 def from_block(block: Array, layout: Layout, a: ElementalMatrix) -> None:
-    _move(a, (layout, a.layout), block, a.local)
+    _move(a, (layout, a.layout), to_device(block, a.backend.device), a.local)
 
 
 def _move(a: ElementalMatrix, layouts: tuple[Layout, Layout], source: Array, target: Array) -> None:
@@ -51,7 +54,7 @@ def from_local(model: Matrix, local: Any, shape: Sequence[int] | None, axis: int
     if axis not in (0, 1, None):
         raise ValueError(f"axis must be 0 or 1 to stack blocks, or None, not {axis!r}")
     with failing_together(grid.comm):
-        local = np.asarray(local)
+        local = as_array(local)
         local = local.astype(checked_dtype(local.dtype), copy=False)
         if local.ndim != 2:
             raise ValueError(f"a local matrix has 2 axes, not shape {local.shape}; reshape it")

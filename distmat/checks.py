@@ -9,6 +9,7 @@ import numpy as np
 import dnnlib
 from distmat.comm.communicator import Communicator
 from dnnlib.expression import Function
+from dnnlib.memory import to_host
 from dnnlib.placeholder import Array
 
 
@@ -30,5 +31,5 @@ def require_none(
 
 @dnnlib.kernel
 def _raise_first(counts: Array, complaints: Sequence[str], error: type[Exception]) -> None:
-    if counts.any():
+    if (counts := to_host(counts)).any():
         raise error(complaints[int(np.argmax(counts > 0))])

@@ -19,6 +19,7 @@ from distmat.elemental import ElementalMatrix
 from distmat.layout import Box, as_slices, box_shape, box_size, intersect
 from distmat.npy import save
 from distmat.redistribution import Matrix, copy
+from dnnlib.memory import to_device, to_host
 
 
 class _Chunk(NamedTuple):
@@ -46,7 +47,9 @@ def from_dask(model: Matrix, array: Any) -> Matrix:
         for rank, (_, box) in chunks.items():
             at_root = type(matrix)(grid, (CIRC, CIRC), matrix.dtype, backend=matrix.backend)
             held = entries if rank == grid.rank else entries[:0, :0]
-            at_root.locked_attach(held, box_shape(box), root=vc_ranks.index(rank))
+            at_root.locked_attach(
+                to_device(held, matrix.backend.device), box_shape(box), root=vc_ranks.index(rank)
+            )
             rows, cols = as_slices(box)
             copy(at_root, matrix.view(rows, cols))
     return matrix
@@ -92,7 +95,7 @@ def to_dask(a: ElementalMatrix, chunks: Any, path: str | os.PathLike[str] | None
 
     if path is None:
         copy(a, whole := a.like((STAR, STAR)))
-        entries = whole.local
+        entries = to_host(whole.local)
     else:
         save(a, path)
         with failing_together(a.grid.comm):

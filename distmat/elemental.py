@@ -15,8 +15,8 @@ from distmat.distribution import CIRC, MC, MR, STAR, Pair, as_pair, cross_dims, 
 from distmat.grid import Grid
 from distmat.layout import as_slices, intersect, locate
 from dnnlib.backend import Backend, current_backend
-from dnnlib.memory import read_only, symbolic
-from dnnlib.placeholder import Array, is_array
+from dnnlib.memory import assign, read_only, symbolic
+from dnnlib.placeholder import Array, is_array, is_writable
 
 
 class ElementalMatrix(AbstractDistMatrix):
@@ -117,13 +117,15 @@ class ElementalMatrix(AbstractDistMatrix):
         if tuple(array.shape) != self.shape:
             raise ValueError(f"cannot assign an array of shape {array.shape} to {self}")
         if self.local.size:
-            self.local[...] = array[as_slices(self.indices)]
+            assign(self.local, array[as_slices(self.indices)])
 
     def empty_data(self, free: bool = True) -> None:
         """Become 0 × 0 and stop being a view. Without `free`, `resize` reuses the memory."""
         if free:
             self._storage = None
         self._shape, self._local = (0, 0), np.empty((0, 0), self._dtype, order="F")
+        if self.backend.device != "cpu":
+            self._local = dnnlib.empty((0, 0), self._dtype, device=self.backend.device)
         self._viewing = self._locked = self._transposed = False
         self.partial = STAR
 
@@ -141,7 +143,9 @@ class ElementalMatrix(AbstractDistMatrix):
         self._shape = shape
         size = math.prod(local_shape := self.local_shape)
         if self._storage is None or self._storage.size < size:
-            self._local = self._storage = dnnlib.empty(local_shape, self._dtype)
+            self._local = self._storage = dnnlib.empty(
+                local_shape, self._dtype, device=self.backend.device
+            )
         else:
             entries = self._storage.reshape(-1, order="F")
             self._local = entries[:size].reshape(local_shape, order="F")
@@ -221,7 +225,7 @@ class ElementalMatrix(AbstractDistMatrix):
             )
         self.empty()
         self._shape, self._align, self._root = target._shape, target._align, target._root
-        self._become_view(local, locked or not local.flags.writeable)
+        self._become_view(local, locked or not is_writable(local))
 
     def locked_attach(
         self, local: Array, shape: Sequence[int], align: Sequence[int] = (0, 0), root: int = 0
@@ -259,7 +263,7 @@ class ElementalMatrix(AbstractDistMatrix):
         """A view that is distributed like this matrix, over other local entries."""
         view = self._twin()
         view._dtype = local.dtype
-        view._become_view(local, locked or (self._locked and not local.flags.writeable))
+        view._become_view(local, locked or (self._locked and not is_writable(local)))
         return view
 
     def require_writable(self, action: str) -> None:

@@ -18,6 +18,7 @@ from distmat.maps import entrywise_map
 from distmat.redistribution import Matrix, copy, read_proxy
 from distmat.ufuncs import as_operand, where
 from dnnlib.arrays import put_rows, take_rows
+from dnnlib.memory import to_host
 
 Selection: TypeAlias = slice | NDArray[np.intp]
 """A range with step 1, or a list of indices."""
@@ -25,7 +26,7 @@ Selection: TypeAlias = slice | NDArray[np.intp]
 
 def get_item(a: Matrix, key: Any) -> Any:
     if _is_entry(key):
-        return read_proxy(a.view(*_selections(a, key)), (STAR, STAR)).local[0, 0]
+        return to_host(read_proxy(a.view(*_selections(a, key)), (STAR, STAR)).local)[0, 0]
     rows, cols = _selections(a, key)
     part = a.view(*_ranges(rows, cols))
     if not isinstance(rows, slice):

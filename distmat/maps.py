@@ -15,6 +15,7 @@ from dnnlib.expression import Function, trace
 from dnnlib.maps import Reduction, neutral_element, reduction_dtype
 from dnnlib.memory import overlap, same_view
 from dnnlib.placeholder import Array
+from dnnlib.sync import device_of
 
 
 def entrywise_map(
@@ -138,6 +139,6 @@ def _apart_from(targets: Sequence[Array], operand: Any) -> Any:
         return operand
     if not any(overlap(operand, t) and not same_view(operand, t) for t in targets):
         return operand
-    duplicate = dnnlib.empty(operand.shape, operand.dtype)
+    duplicate = dnnlib.empty(operand.shape, operand.dtype, device=device_of(operand))
     dnnlib.copy(operand, duplicate)
     return duplicate

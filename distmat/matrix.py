@@ -21,6 +21,7 @@ from distmat.planner import Route
 from distmat.redistribution import copy, follow_source
 from dnnlib.backend import Backend
 from dnnlib.maps import Reduction
+from dnnlib.memory import to_host
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -96,7 +97,7 @@ class DistMatrix(NumpyManners):
 
     def to_numpy(self) -> NDArray[Any]:
         """The whole matrix, as a new array on every rank."""
-        whole: NDArray[Any] = self.redistribute((STAR, STAR)).local
+        whole: NDArray[Any] = to_host(self.redistribute((STAR, STAR)).local)
         return whole
 
     def redistribute(
@@ -137,7 +138,7 @@ class DistMatrix(NumpyManners):
                 "matrix; all-reduce over its redundant_comm"
             )
         # A view's entries must be in the same order on all ranks, whatever their strides.
-        packed = dnnlib.empty(self.local_shape, self.dtype) if self.viewing else self.local
+        packed = self.like().local if self.viewing else self.local
         if self.viewing:
             dnnlib.copy(self.local, packed, self.backend)
         comm.allreduce(packed, op=op)

@@ -11,7 +11,7 @@ from distmat.distribution import MC, MR, STAR, VC, Pair, cross_dims
 from distmat.elemental import ElementalMatrix
 from distmat.moves import Steps, started, transfer
 from distmat.planner import plan
-from dnnlib.memory import overlap
+from dnnlib.memory import overlap, to_device
 
 Matrix = TypeVar("Matrix", bound=ElementalMatrix)
 
@@ -42,6 +42,7 @@ def _steps(source: ElementalMatrix, target: ElementalMatrix, wait: bool) -> Step
     if target.viewing:
         target.require_summed("copy into a view of")
     entries, source_layout, target.partial = source.local, source.layout, STAR
+    entries = to_device(entries, target.backend.device)
     follow_source(source, target)
     target.resize(*source.shape)
     if overlap(entries, target.local):

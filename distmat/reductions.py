@@ -18,6 +18,7 @@ from distmat.maps import entrywise_map, reduce
 from distmat.redistribution import require_one_grid
 from dnnlib import fn
 from dnnlib.maps import Reduction
+from dnnlib.memory import to_host
 
 _SAFE_NORMS = 1e-140, 1e140  # between these, no square that matters overflows or underflows
 
@@ -93,7 +94,7 @@ def _two_norms(a: ElementalMatrix, axis: int | None) -> ElementalMatrix:
     if axis is None or a.dtype not in (np.float64, np.complex128):
         norms = reduce(lambda x: _magnitude(x) ** 2, a, axis=axis, dtype=np.float64)
         entrywise_map(fn.sqrt, norms, out=norms)
-        if axis is not None or _SAFE_NORMS[0] < norms.local[0, 0] < _SAFE_NORMS[1]:
+        if axis is not None or _SAFE_NORMS[0] < to_host(norms.local)[0, 0] < _SAFE_NORMS[1]:
             return norms
     unit = _largest(a, axis)
     entrywise_map(lambda m: fn.where((m > 0) & (m < fn.inf), m, 1.0), unit, out=unit)
@@ -130,4 +131,4 @@ def _axis(axis: Any) -> int | None:
 def _finish(function: Any, reduced: ElementalMatrix, axis: int | None, dtype: Any) -> Any:
     result = reduced.like(dtype=dtype)
     entrywise_map(function, reduced, out=result)
-    return result.local[0, 0] if axis is None else result
+    return to_host(result.local)[0, 0] if axis is None else result

@@ -35,7 +35,7 @@ from distmat.mesh import Dims, dims_name
 from distmat.moves import start_adding_back, started, transfer
 from distmat.planner import Route, plan
 from dnnlib.backend import Backend, current_backend
-from dnnlib.memory import overlap, symbolic
+from dnnlib.memory import assign, overlap, symbolic, to_device, to_host
 from dnnlib.placeholder import Array
 
 
@@ -64,7 +64,9 @@ class DistTensor:
         is_layout = isinstance(groups, Layout)
         self.layout: Layout = groups if is_layout else block_layout(grid.size, shape, groups, halo)  # type: ignore[assignment, arg-type]
         self.grid, self.shape, self.backend = grid, tuple(map(int, shape)), current_backend(backend)
-        self._local = dnnlib.empty(box_shape(self.indices), checked_dtype(dtype), "C")
+        self._local = dnnlib.empty(
+            box_shape(self.indices), checked_dtype(dtype), "C", self.backend.device
+        )
 
     @classmethod
     def from_numpy(
@@ -79,7 +81,7 @@ class DistTensor:
         array = as_whole_array(array)
         tensor = cls(grid, array.shape, groups, array.dtype, halo, backend)
         if tensor.local.size:
-            tensor.local[...] = array[as_slices(tensor.indices)]
+            assign(tensor.local, array[as_slices(tensor.indices)])
         return tensor
 
     @classmethod
@@ -247,7 +249,7 @@ class DistTensor:
     def to_numpy(self) -> NDArray[Any]:
         """The whole tensor, as a new array on every rank."""
         shuffle(self, whole := self.like(self.whole_along(*range(self.ndim))))
-        array: NDArray[Any] = whole.local
+        array: NDArray[Any] = to_host(whole.local)
         return array
 
     # Halos
@@ -257,7 +259,8 @@ class DistTensor:
 
         It is one sparse all-to-all. Corners come straight from their owners, and not by relay.
         """
-        start_shuffle(self, self)()
+        with dnnlib.using(self.backend):
+            start_shuffle(self, self)()
 
     def reduce_halos(self) -> None:
         """The adjoint of `exchange_halos`: halos are added to their owners, and become zeros."""
@@ -281,7 +284,10 @@ def start_shuffle(source: DistTensor, target: DistTensor, wait: bool = False) ->
     """Start target = source, and return what finishes it. The planner sees the axes reversed."""
     if source.grid is not target.grid or source.shape != target.shape:
         raise ValueError(f"cannot copy {source} into {target}; they need one shape and one Grid")
-    entries, layouts = source.interior, (source.layout.bare.T, target.layout.T)
+    entries, layouts = (
+        to_device(source.interior, target.backend.device),
+        (source.layout.bare.T, target.layout.T),
+    )
     if source is not target and overlap(entries, target.local):
         dnnlib.copy(entries, entries := dnnlib.empty(entries.shape, entries.dtype, "C"))
     return started(

@@ -18,6 +18,7 @@ from distmat.redistribution import Matrix, copy, require_one_grid
 from distmat.summa import gemm
 from dnnlib import fn
 from dnnlib.arrays import apply_ufunc
+from dnnlib.memory import to_host
 
 
 def call_ufunc(ufunc: np.ufunc, inputs: Sequence[Any], out: Sequence[Any] = ()) -> Any:
@@ -79,7 +80,7 @@ def as_operand(value: Any, model: ElementalMatrix) -> Any:
     """A matrix or a number as it is, and an array as a matrix that lies like `model`."""
     if isinstance(value, ElementalMatrix | int | float | complex | np.number | np.bool_):
         return value
-    array = np.asarray(value)
+    array = np.asarray(to_host(value))
     array = array.astype(np.float32) if array.dtype == np.float16 else array
     if array.ndim > 2 or array.dtype.kind not in "biufc":
         raise TypeError(

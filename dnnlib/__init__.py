@@ -7,7 +7,7 @@ Nothing here knows about ranks. Reading order:
 3. `product`, `softmax`, `layer_norm`, `attention`: the other kernels. `described` calls them
    with a `descriptor` and a `sync`, as LBANN does.
 4. `placeholder`, `recording`: recording a step, optimizing it and replaying it.
-5. `openmp`, `onednn`: the tuned CPU backends.
+5. `openmp`, `onednn`: the tuned CPU backends. `cuda`, `cudnn`: those of NVIDIA's GPUs.
 """
 
 from dnnlib import fn, kernels

@@ -77,11 +77,11 @@ def attention_backward_kernel(
     dk[...], dv[...] = 0, 0
     for sample, rows, keys, p, kept in _tiles(options, q, k, mask, states):
         signal = _by_head(dy, sample, rows)
-        g = (signal @ _by_head(v, sample, keys).mT) * kept
+        g = (signal @ _by_head(v, sample, keys).swapaxes(1, 2)) * kept
         ds = options.scale * p * (g - (p * g).sum(axis=-1, keepdims=True))
         _by_head(dq, sample, rows)[...] = ds @ _by_head(k, sample, keys)
-        _by_head(dk, sample, keys)[...] += ds.mT @ _by_head(q, sample, rows)
-        _by_head(dv, sample, keys)[...] += (p * kept).mT @ signal
+        _by_head(dk, sample, keys)[...] += ds.swapaxes(1, 2) @ _by_head(q, sample, rows)
+        _by_head(dv, sample, keys)[...] += (p * kept).swapaxes(1, 2) @ signal
 
 
 def _tiles(
@@ -94,7 +94,11 @@ def _tiles(
             keys = slice(0, rows.stop if options.causal else k.shape[1])
             i, j = np.arange(first, rows.stop, like=q)[:, None], np.arange(keys.stop, like=q)
             with np.errstate(all="ignore"):
-                p = options.scale * _by_head(q, sample, rows) @ _by_head(k, sample, keys).mT
+                p = (
+                    options.scale
+                    * _by_head(q, sample, rows)
+                    @ _by_head(k, sample, keys).swapaxes(1, 2)
+                )
                 if options.causal:
                     p = np.where(j <= i, p, -np.inf)
                 if mask is not None:

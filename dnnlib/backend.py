@@ -6,7 +6,9 @@ import contextlib
 import importlib
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -16,6 +18,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dnnlib.descriptor import TensorDescriptor
+from dnnlib.memory import default_device, to_device
+from dnnlib.placeholder import is_gpu_array
+from dnnlib.sync import device_of
 
 if TYPE_CHECKING:
     from dnnlib.primitive import Composite, Kernel
@@ -30,7 +35,8 @@ ENTRY_POINTS = "deuteron.backends"
 """Another package registers a function here that returns its Backend."""
 
 # Best first. Each module has a `load()` that returns its Backend or raises BackendUnavailable.
-_TUNED = {"onednn": "dnnlib.onednn", "openmp": "dnnlib.openmp"}
+_GPU = {"cudnn": "dnnlib.cudnn", "cuda": "dnnlib.cuda"}
+_TUNED = {**_GPU, "onednn": "dnnlib.onednn", "openmp": "dnnlib.openmp"}
 _MODULES = {**_TUNED, "numpy": "dnnlib.reference"}
 
 _current: ContextVar[Backend | None] = ContextVar("backend", default=None)
@@ -60,18 +66,36 @@ class Backend:
     @cached_property
     def fallback(self) -> Backend | None:
         """The next built-in backend that is available on the same device."""
-        names = list(_MODULES)
-        later = map(_load, names[names.index(self.name) + 1 :] if self.name in names else names)
-        return next((b for b in later if isinstance(b, Backend) and b.device == self.device), None)
+        names = _built_in(self.device)
+        return _first(names[names.index(self.name) + 1 :] if self.name in names else names)
 
     def prepare(self, kernel: Kernel, arguments: Mapping[str, Any]) -> Task:
-        """Bind `kernel` to real arrays. The last resort is the kernel's own NumPy definition."""
+        """Bind `kernel` to real arrays. The last resort is the kernel's own array code."""
+        if "cupy" in sys.modules:
+            arguments = {
+                name: self._placed(kernel, name, value) for name, value in arguments.items()
+            }
         preparer = self.preparers.get(kernel)
         if preparer is not None and (task := preparer(**arguments)) is not None:
             return task
         if self.fallback is not None:
             return self.fallback.prepare(kernel, arguments)
         return partial(kernel.definition, **arguments)
+
+    def _placed(self, kernel: Kernel, name: str, value: Any) -> Any:
+        """A GPU takes a host array that it only reads, such as indices, as a constant."""
+        if type(value) is tuple:
+            return tuple(self._placed(kernel, name, entry) for entry in value)
+        if self.device == "gpu" and isinstance(value, np.ndarray) and not kernel.has_effects:
+            if name not in kernel.writes:
+                return to_device(value, "gpu") if value.ndim else value
+        elif self.device == "gpu" or not is_gpu_array(value):
+            return value
+        raise ValueError(
+            f"mismatched devices: {kernel.name} gets an array on the {device_of(value)} as {name}, "
+            f"but the {self.name} backend runs on the {self.device}; move it, or use that device's "
+            "backend"
+        )
 
 
 @cache
@@ -131,7 +155,7 @@ def get_backend(name: str | Backend | None = None) -> Backend:
         return name
     name = name or os.environ.get("DEUTERON_BACKEND")
     if not name:
-        return next(b for b in map(_load, _names()) if isinstance(b, Backend))
+        return _first(_GPU) or _without_gpu()
     if name not in _MODULES and name not in _registered():
         raise ValueError(f"unknown backend {name!r}; choose from {', '.join(_names())}")
     backend = _load(name)
@@ -141,15 +165,47 @@ def get_backend(name: str | Backend | None = None) -> Backend:
 
 
 def current_backend(name: str | Backend | None = None) -> Backend:
-    """The backend called `name`, else the one `using` has set, else the default."""
-    return get_backend(name or _current.get())
+    """The backend called `name`, else the one `using` has set, else the CPU's default."""
+    chosen = name or _current.get()
+    return get_backend(chosen) if chosen else default_backend("cpu")
+
+
+def default_backend(device: str) -> Backend:
+    """`DEUTERON_BACKEND` if that is for this device, and else the best that is."""
+    name = os.environ.get("DEUTERON_BACKEND")
+    if name and (name in _GPU) == (device == "gpu"):
+        return get_backend(name)
+    return _first(_built_in(device)) or get_backend("cuda")  # which says what is missing
+
+
+def _built_in(device: str) -> list[str]:
+    return [name for name in _MODULES if (name in _GPU) == (device == "gpu")]
+
+
+def _first(names: Iterable[str]) -> Backend | None:
+    return next((b for b in map(_load, names) if isinstance(b, Backend)), None)
+
+
+def _without_gpu() -> Backend:
+    from dnnlib.cuda import is_gpu_present
+
+    if is_gpu_present():
+        warnings.warn(
+            f"this machine has a GPU, but the CPU will compute: {_load('cuda')}. To choose the "
+            "CPU yourself, name its backend, or set CUDA_VISIBLE_DEVICES to nothing",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return default_backend("cpu")
 
 
 @contextlib.contextmanager
 def using(backend: str | Backend | None) -> Iterator[None]:
-    """Run kernels that name no backend on this one."""
-    token = _current.set(get_backend(backend))
+    """Run kernels that name no backend on this one, and allocate on its device."""
+    chosen = get_backend(backend)
+    tokens = _current.set(chosen), default_device.set(chosen.device)
     try:
         yield
     finally:
-        _current.reset(token)
+        _current.reset(tokens[0])
+        default_device.reset(tokens[1])

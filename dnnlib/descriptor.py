@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dnnlib.memory import overlaps_itself
-from dnnlib.placeholder import Array, Placeholder, is_array
+from dnnlib.memory import overlaps_itself, view_of
+from dnnlib.placeholder import Array, Placeholder, is_array, is_gpu_array
 
 if TYPE_CHECKING:
     from dnnlib.backend import Backend
@@ -73,6 +73,8 @@ class TensorDescriptor:
             )
         if isinstance(matrix, Placeholder):
             return replace(matrix, shape=self.dims, strides=self._in_bytes())
+        if is_gpu_array(matrix):
+            return view_of(matrix, 0, self.dims, self.dtype, self._in_bytes())
         return np.lib.stride_tricks.as_strided(matrix, self.dims, self._in_bytes())
 
     def _in_bytes(self) -> tuple[int, ...]:

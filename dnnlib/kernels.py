@@ -3,8 +3,9 @@
 A preparer takes the same arguments as the kernel's definition, and returns a function of none
 that does the work. It returns None to leave these arguments to the next backend.
 
-Convolution and pooling are composites, the keys of a backend's `lowerings`. A lowering takes the
-definition's arguments and calls primitives in its place, or returns NotImplemented.
+Convolution, pooling, `softmax` and its gradient are composites, the keys of a backend's
+`lowerings`. A lowering takes the definition's arguments and calls primitives in its place, or
+returns NotImplemented.
 """
 
 from dnnlib.attention import attention_backward_kernel as attention_backward
@@ -14,11 +15,14 @@ from dnnlib.convolution import backward_filter as convolution_backward_filter
 from dnnlib.convolution import forward as convolution_forward
 from dnnlib.layer_norm import layer_norm_backward_kernel as layer_norm_backward
 from dnnlib.layer_norm import layer_norm_forward_kernel as layer_norm_forward
+from dnnlib.lookup import gather, scatter_add
 from dnnlib.maps import map_kernel as entrywise
 from dnnlib.maps import reduce_kernel as reduce
 from dnnlib.pooling import backward as pooling_backward
 from dnnlib.pooling import forward as pooling_forward
 from dnnlib.product import gemm_kernel as gemm
+from dnnlib.softmax import backward as softmax_gradient
+from dnnlib.softmax import forward as softmax
 from dnnlib.softmax import softmax_backward_kernel as softmax_backward
 from dnnlib.softmax import softmax_forward_kernel as softmax_forward
 
@@ -29,12 +33,16 @@ __all__ = [
     "convolution_backward_filter",
     "convolution_forward",
     "entrywise",
+    "gather",
     "gemm",
     "layer_norm_backward",
     "layer_norm_forward",
     "pooling_backward",
     "pooling_forward",
     "reduce",
+    "scatter_add",
+    "softmax",
     "softmax_backward",
     "softmax_forward",
+    "softmax_gradient",
 ]

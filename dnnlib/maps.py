@@ -14,6 +14,7 @@ from dnnlib.memory import check_writable, empty, overlap, same_view
 from dnnlib.operations import FLOAT, OPERATIONS, Kind
 from dnnlib.placeholder import Array, is_array
 from dnnlib.primitive import kernel
+from dnnlib.sync import device_of
 
 Reduction: TypeAlias = Literal["sum", "max", "min"]
 REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -71,7 +72,8 @@ def reduce(
         raise ValueError("the output of a reduction overlaps an operand; give it its own array")
     formula, used = trace(function, operands)
     drifts = op == "sum" and out.dtype == np.float32 and math.prod(shape) > _LONG_SUM * out.size
-    total = empty(out.shape, np.float64, "F" if out.flags.f_contiguous else "C") if drifts else out
+    order: Any = "F" if out.flags.f_contiguous else "C"
+    total = empty(out.shape, np.float64, order, device_of(out)) if drifts else out
     fill(total, neutral_element(op, out.dtype), backend=backend)
     precision = working_precision([*used, out])
     reduce_kernel(formula, used, total, op, shape, precision, backend=backend)
@@ -136,7 +138,7 @@ def neutral_element(op: Reduction, dtype: np.dtype[Any]) -> float:
 @kernel(writes="outputs")
 def map_kernel(formula: Formula, operands: Sequence[Any], outputs: Sequence[Array]) -> None:
     with np.errstate(all="ignore"):
-        results = _evaluate(formula, operands, working_precision([*operands, *outputs]))
+        results = _evaluate(formula, operands, working_precision([*operands, *outputs]), outputs[0])
         if len(outputs) > 1:  # a result may be an operand that an earlier output overwrites
             results = [result.copy() for result in results]
         for output, result in zip(outputs, results, strict=True):
@@ -157,23 +159,26 @@ def reduce_kernel(
     combine = REDUCTIONS[op]
     axes = tuple(axis for axis, extent in enumerate(out.shape) if extent == 1)
     with np.errstate(all="ignore"):
-        (values,) = _evaluate(formula, operands, precision)
+        (values,) = _evaluate(formula, operands, precision, out)
         values = np.broadcast_to(values, shape).astype(out.dtype, copy=False)
-        combine(out, combine.reduce(values, axes, out.dtype, keepdims=True), out=out)
+        typed: Any = {"dtype": out.dtype} if op == "sum" else {}
+        combine(out, getattr(values, op)(axes, keepdims=True, **typed), out=out)
 
 
-def _evaluate(formula: Formula, operands: Sequence[Any], precision: np.dtype[Any]) -> list[Array]:
+def _evaluate(
+    formula: Formula, operands: Sequence[Any], precision: np.dtype[Any], like: Array
+) -> list[Array]:
     def convert(value: Any, kind: Kind) -> Array:
-        if kind == FLOAT and np.iscomplexobj(value):
-            return np.asarray(value, np.result_type(precision, np.complex64))
-        return np.asarray(value).astype((np.bool_, np.int64, precision)[kind], copy=False)
+        if kind == FLOAT and value.dtype.kind == "c":
+            return value.astype(np.result_type(precision, np.complex64), copy=False)
+        return value.astype((np.bool_, np.int64, precision)[kind], copy=False)
 
-    values = [np.asarray(operand) for operand in operands]
+    values = [np.asarray(operand, like=like) for operand in operands]
     _, conversions = formula.kinds([kind_of(operand) for operand in operands])
     for (op, args), kinds in zip(formula.steps, conversions, strict=True):
         arguments = [convert(values[arg], kind) for arg, kind in zip(args, kinds, strict=True)]
         extra = [precision] if op == "unit_interval" else []
-        values.append(OPERATIONS[op].definition(*arguments, *extra))
+        values.append(np.asarray(OPERATIONS[op].definition(*arguments, *extra), like=like))
     return [values[result] for result in formula.results]
 
 

@@ -87,8 +87,8 @@ OPERATIONS: dict[str, Operation] = {
     "erf": _entry_by_entry(math.erf),
     "erfinv": _entry_by_entry(erfinv),
     "epsilon": Operation(lambda x: np.asarray(np.finfo(x.dtype).eps), FLOAT),
-    "to_int": Operation(np.asarray, INT, INT),
-    "to_float": Operation(np.asarray, FLOAT),
+    "to_int": Operation(lambda x: x, INT, INT),
+    "to_float": Operation(lambda x: x, FLOAT),
     "mix": Operation(mix, INT, INT),
     "unit_interval": Operation(unit_interval, INT, INT, result=FLOAT),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 Array: TypeAlias = Any
-"""A local array: a NumPy array, or a `Placeholder` inside a recording."""
+"""A local array: NumPy's, CuPy's on a GPU, or a `Placeholder` inside a recording."""
 
 _NOWHERE = 1 << 20
 
@@ -27,6 +28,7 @@ class Buffer:
 
     nbytes: int
     storage: Array | None = None
+    device: str = "cpu"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,15 +94,7 @@ class Placeholder:
         return self.buffer is other.buffer and np.shares_memory(self._phantom(), other._phantom())
 
     def _phantom(self) -> Array:
-        """A NumPy array of this geometry over no memory. Its entries must never be read."""
-        interface = {
-            "version": 3,
-            "typestr": self.dtype.str,
-            "shape": self.shape,
-            "strides": self.strides,
-            "data": (_NOWHERE + self.offset, not self.writeable),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
+        return phantom(self, _NOWHERE + self.offset, self.writeable)
 
     def _view(self, take: Callable[[Array], Array]) -> Placeholder:
         """Let NumPy do the view arithmetic, without a phantom ever standing in a traceback."""
@@ -137,10 +131,27 @@ def _measure_view(
     return view.shape, view.strides, address(view) - address(base) if view.size else 0
 
 
+def phantom(array: Array, start: int, writeable: bool = False) -> Array:
+    """A NumPy array of this geometry at that address. Its entries must never be read."""
+    geometry = {"typestr": array.dtype.str, "shape": array.shape, "strides": array.strides}
+    interface = {"version": 3, "data": (start, not writeable), **geometry}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
 def address(array: Array) -> int:
     """Where a real array's first entry lies in memory."""
-    return int(array.ctypes.data)
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray | Placeholder)
+    return isinstance(value, np.ndarray | Placeholder) or is_gpu_array(value)
+
+
+def is_gpu_array(value: object) -> bool:
+    """Nobody has one unless CuPy has been imported."""
+    return "cupy" in sys.modules and isinstance(value, getattr(sys.modules["cupy"], "ndarray", ()))
+
+
+def is_writable(array: Array) -> bool:
+    """CuPy has no read-only arrays."""
+    return bool(getattr(array.flags, "writeable", True))

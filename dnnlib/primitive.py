@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, overload
 
-from dnnlib.backend import Backend, Task, current_backend
+from dnnlib.backend import Backend, Task, current_backend, default_backend
+from dnnlib.placeholder import is_array
 from dnnlib.profiling import region
 from dnnlib.recording.tape import active_recording
+from dnnlib.sync import device_of
 
 tasks_run: ContextVar[list[Task] | None] = ContextVar("tasks run", default=None)
 
@@ -40,10 +43,23 @@ class Kernel:
             )
         functools.update_wrapper(self, definition)
 
+    @classmethod
+    def declared(cls, name: str, parameters: Sequence[str], writes: Collection[str]) -> Kernel:
+        """One without array code, which only a backend's own lowerings call."""
+
+        def definition(**_: Any) -> None:
+            raise NotImplementedError(f"no backend here computes {name}")
+
+        listed = [inspect.Parameter(p, inspect.Parameter.KEYWORD_ONLY) for p in parameters]
+        definition.__name__, vars(definition)["__signature__"] = name, inspect.Signature(listed)
+        return cls(definition, writes)
+
     def __call__(self, *args: Any, backend: str | Backend | None = None, **kwargs: Any) -> None:
         if len(args) > len(self.parameters):
             raise TypeError(f"kernel {self.name} takes the arguments {', '.join(self.parameters)}")
         arguments = dict(zip(self.parameters, args, strict=False), **kwargs)
+        if backend is None and "cupy" in sys.modules:
+            backend = _backend_for(arguments[name] for name in self.writes & arguments.keys())
         recording = active_recording()
         if recording is None:
             task = self.prepare(arguments, backend)
@@ -59,6 +75,13 @@ class Kernel:
         return current_backend(backend).prepare(self, arguments)
 
 
+def _backend_for(outputs: Iterable[Any]) -> Backend:
+    """The current one, unless the outputs lie on another device."""
+    arrays = [x for value in outputs for x in (value if type(value) is tuple else [value])]
+    devices, backend = set(map(device_of, filter(is_array, arrays))), current_backend()
+    return backend if backend.device in devices or not devices else default_backend(devices.pop())
+
+
 class Composite:
     """An operation that is written with primitives, and that a backend may write another way.
 
@@ -69,14 +92,17 @@ class Composite:
         self.definition = definition
         functools.update_wrapper(self, definition)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **options: Any) -> Any:
         backend: Backend | None = current_backend()
         while backend is not None:
             lowering = backend.lowerings.get(self)
-            if lowering is not None and (result := lowering(*args)) is not NotImplemented:
+            if (
+                lowering is not None
+                and (result := lowering(*args, **options)) is not NotImplemented
+            ):
                 return result
             backend = backend.fallback
-        return self.definition(*args)
+        return self.definition(*args, **options)
 
 
 @overload

@@ -71,7 +71,7 @@ class RowMajorProduct(NamedTuple):
 
 def row_major_product(a: Array, b: Array, c: Array) -> RowMajorProduct | None:
     """Describe c = a·b, or else cᵀ = bᵀ·aᵀ, for a BLAS. None if the strides rule both out."""
-    for left, right, result in ((a, b, c), (b.mT, a.mT, c.mT)):
+    for left, right, result in ((a, b, c), map(_flipped, (b, a, c))):
         x, y, z = _operand(left), _operand(right), _operand(result)
         if x and y and z and not z.transposed:
             m, n = result.shape[-2:]
@@ -80,11 +80,15 @@ def row_major_product(a: Array, b: Array, c: Array) -> RowMajorProduct | None:
 
 
 def _operand(matrix: Array) -> Operand | None:
-    if not matrix.flags.aligned:
+    if address(matrix) % matrix.itemsize or any(n % matrix.itemsize for n in matrix.strides):
         return None
-    for transposed, view in ((False, matrix), (True, matrix.mT)):
+    for transposed, view in ((False, matrix), (True, _flipped(matrix))):
         (rows, cols), (row_step, col_step) = view.shape[-2:], view.strides[-2:]
         leading = cols if rows == 1 else row_step // view.itemsize
         if (cols == 1 or col_step == view.itemsize) and leading >= cols:
             return Operand(address(view), transposed, leading, view.strides[0])
     return None
+
+
+def _flipped(matrix: Array) -> Array:
+    return matrix.swapaxes(-1, -2)

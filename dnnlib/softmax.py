@@ -27,13 +27,15 @@ from dnnlib.expression import Function
 from dnnlib.maps import Reduction, entrywise, reduce
 from dnnlib.memory import empty
 from dnnlib.placeholder import Array
-from dnnlib.primitive import kernel
+from dnnlib.primitive import Composite, kernel
 from dnnlib.slices import contiguous_slices
+from dnnlib.sync import device_of
 
 Algorithm: TypeAlias = Literal["fast", "accurate", "log"]
 Across: TypeAlias = Callable[[Array, Reduction], object]
 
 
+@Composite
 def forward(
     x: Array,
     y: Array,
@@ -57,6 +59,7 @@ def forward(
         _update(alpha, lambda x, m, share: fn.exp(x - m) * share, [x, m, s], beta, y)
 
 
+@Composite
 def backward(
     y: Array,
     dy: Array,
@@ -85,7 +88,7 @@ def _reduced(
     across: Across | None,
 ) -> Array:
     shape = [1 if axis in axes else n for axis, n in enumerate(operands[0].shape)]
-    result = empty(shape, operands[0].dtype, "C")
+    result = empty(shape, operands[0].dtype, "C", device_of(operands[0]))
     reduce(function, *operands, out=result, op=op)
     if across is not None:
         across(result, op)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 
-from dnnlib.placeholder import Array
+from dnnlib.placeholder import Array, Placeholder, is_gpu_array
 
 
 class SyncInfo:
     """The queue that work on an array goes into.
 
-    A CPU has done its work when a call returns, so this class has nothing to do. A backend for
-    another device subclasses it, and gives its arrays a `sync_info` attribute.
+    A CPU has done its work when a call returns, so this class has nothing to do. The GPU's
+    is `cuda.device.StreamSyncInfo`. An array with a `sync_info` attribute names its own queue.
     """
 
     device = "cpu"
@@ -53,8 +53,14 @@ _HOST = SyncInfo()
 
 
 def get_sync_info(array: Array) -> SyncInfo:
+    if not hasattr(array, "sync_info") and device_of(array) == "gpu":
+        from dnnlib.cuda.device import current_queue
+
+        return current_queue()
     return getattr(array, "sync_info", _HOST)
 
 
 def device_of(array: Array) -> str:
-    return "gpu" if hasattr(array, "__cuda_array_interface__") else get_sync_info(array).device
+    if isinstance(array, Placeholder):
+        return array.buffer.device
+    return "gpu" if is_gpu_array(array) else getattr(array, "sync_info", _HOST).device

@@ -6,6 +6,7 @@ Started again, on any number of ranks, it resumes from its checkpoint.
 """
 
 import argparse
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,8 @@ def parse_options():
         parser.error(f"cannot read {options.text} as UTF-8 text: {error}")
     if len(options.text.split()) < 2 or not options.prompt or options.top_k < 1:
         parser.error("the text needs two words at least, the prompt one, and --top-k is at least 1")
+    if options.seq_len < 1 or (options.export and Path(options.export).is_file()):
+        parser.error("--seq-len must be at least 1, and --export a folder")
     return options
 
 
@@ -79,6 +82,8 @@ def main():
         micro_batch_size=options.micro_batch_size,
     )
     model.epochs = options.epochs
+    # A checkpoint of another model or text is refused, and not resumed.
+    model.data_info = {"model": options.model, "text": zlib.crc32(options.text.encode())}
     model.callbacks += [
         lbann.CallbackProgressBar(),
         lbann.CallbackCheckpoint(options.checkpoint, checkpoint_secs=600, keep=1),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distmat import DistMatrix
+from dnnlib.memory import assign
 from layers.initializers import Fans, Initializer, Key
 from operators.arguments import unknown
 
@@ -48,9 +49,8 @@ class SafetensorsInitializer(Initializer):
             part = box[0][start : start + count], *box[1:]
             with self._opened() as stored:
                 spanned = stored[tuple(slice(own[0], own[-1] + 1) for own in part)]
-            local[start : start + count] = spanned[
-                tuple(slice(None, None, own.step) for own in part)
-            ]
+            steps = tuple(slice(None, None, own.step) for own in part)
+            assign(local[start : start + count], spanned[steps])
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from deuteron.callbacks.callback import MODE_NAMES, Callback, ModalCallback
 from deuteron.callbacks.saving import file_name, model_folder, write_binary
 from deuteron.files import write_on_root
 from distmat.comm.verdict import failing_together
+from dnnlib.memory import to_host
 from layers import Layer
 from layers.tensors import gathered
 from operators.arguments import Names
@@ -96,7 +97,9 @@ class CallbackDumpWeights(Callback):
             if self.format == "distributed_binary":
                 with failing_together(comm):
                     folder.mkdir(parents=True, exist_ok=True)
-                    write_binary(weights.values.local, folder / f"{name}_rank{comm.rank}.bin")
+                    write_binary(
+                        to_host(weights.values.local), folder / f"{name}_rank{comm.rank}.bin"
+                    )
             else:
                 write, suffix = (
                     (write_binary, "bin") if self.format == "binary" else (_write_text, "txt")

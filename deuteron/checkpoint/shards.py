@@ -11,12 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from deuteron.checkpoint.manifest import Piece
 from distmat import DistMatrix
 from distmat.layout import Box, box_shape, box_size, intersect, locate
+from dnnlib.memory import assign, to_host
 
 Shards = Sequence[Mapping[str, Piece]]
 Matrices = Mapping[str, DistMatrix]
@@ -31,12 +33,13 @@ def write(folder: Path, rank: int, matrices: Matrices) -> dict[str, Piece]:
         for turn, (key, matrix) in enumerate(matrices.items())
         if matrix.redundant_comm.rank == turn % matrix.redundant_comm.size and matrix.local.size
     }
-    if own:
-        write_tensors({key: matrix.local.T for key, matrix in own.items()}, path(folder, rank))
+    tensors = {key: np.ascontiguousarray(to_host(matrix.local.T)) for key, matrix in own.items()}
+    if tensors:
+        write_tensors(tensors, path(folder, rank))
     pieces = {}
     for key, matrix in own.items():
         rows, cols = ((part.start, part.stop, part.step) for part in matrix.indices)
-        pieces[key] = Piece(rows, cols, matrix.dtype.name, zlib.crc32(matrix.local.T))
+        pieces[key] = Piece(rows, cols, matrix.dtype.name, zlib.crc32(tensors[key].data))
     return pieces
 
 
@@ -66,7 +69,7 @@ def read(folder: Path, shards: Shards, matrices: Matrices) -> None:
     for _, key, piece, tensor in _needed(folder, shards, matrices):
         matrix = matrices[key]
         part = intersect(_box(piece), matrix.indices)
-        matrix.local[locate(part, matrix.indices)] = tensor.T[locate(part, _box(piece))]
+        assign(matrix.local[locate(part, matrix.indices)], tensor.T[locate(part, _box(piece))])
 
 
 def path(folder: Path, rank: int) -> Path:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from deuteron.data.loader import Reads
 from deuteron.engine.feed import read_block
+from dnnlib.placeholder import is_array
 from layers.layer import Dims
 
 
@@ -56,7 +57,7 @@ def _read(
     def read(rows: Any) -> Any:
         return read_block(fields[name], rows, *block) if block else fields[name][rows]
 
-    if isinstance(fields[name], np.ndarray):
+    if is_array(fields[name]):
         return read(indices[part])
     # Files such as HDF5 take their indices in ascending order only.
     ascending, places = np.unique(indices[part], return_inverse=True)

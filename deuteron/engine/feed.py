@@ -12,6 +12,7 @@ import numpy as np
 from distmat import DistTensor
 from distmat.generic import Distributed
 from distmat.layout import as_slices
+from dnnlib.memory import as_array, assign
 from layers import Input
 from layers.layer import Dims
 from layers.tensors import as_tensor
@@ -107,9 +108,9 @@ class Inlet:
             rows = slice(first + own.start, first + own.stop, own.step)
             field: Any = getattr(batch[self._field], "iloc", batch[self._field])
             if self._reads_block:
-                self._target[...] = read_block(field, rows, self._dims, self._block)
+                assign(self._target, read_block(field, rows, self._dims, self._block))
             else:
-                self._target[...] = np.asarray(field[rows]).reshape(len(own), -1)[:, self._block[0]]
+                assign(self._target, as_array(field[rows]).reshape(len(own), -1)[:, self._block[0]])
 
 
 def read_block(field: Any, rows: Any, dims: Dims, block: tuple[slice, ...]) -> Any:
@@ -120,5 +121,5 @@ def read_block(field: Any, rows: Any, dims: Dims, block: tuple[slice, ...]) -> A
         field = field.reshape(len(field), *dims)
     if tuple(getattr(field, "shape", ())[1:]) == dims:
         with contextlib.suppress(Exception):  # it may take rows only; a real fault recurs below
-            return np.asarray(field[(rows, *block)])
-    return np.asarray(field[rows]).reshape(-1, *dims)[(slice(None), *block)]
+            return as_array(field[(rows, *block)])
+    return as_array(field[rows]).reshape(-1, *dims)[(slice(None), *block)]

@@ -1,6 +1,6 @@
 """Refusing a model that the node's memory cannot hold, before the system kills the job for it.
 
-The count is of weights, optimizer state and a step's temporaries, over all ranks of a node.
+The count is of weights, optimizer state and a step's temporaries, over all ranks of a node or GPU.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from deuteron.engine.step import StepKind
 from deuteron.optimizers import Optimizer
 from distmat import Communicator
 from distmat.comm.verdict import failing_together
+from dnnlib.memory import gpu
 from dnnlib.recording.tape import Recording
 from layers import Weights
 
@@ -32,20 +33,21 @@ class Load(NamedTuple):
     need: int
     limit: int
     ranks: int
+    holder: str
 
     def __str__(self) -> str:
         return (
-            f"{_size(self.need)} on a node with {self.ranks} rank(s), which has "
+            f"{_size(self.need)} on a {self.holder} with {self.ranks} rank(s), which has "
             f"{_size(self.limit)} (set {LIMIT_VARIABLE} if that is wrong)"
         )
 
 
-def check_weights(network: Network, optimizer: Optimizer | None) -> None:
+def check_weights(network: Network, optimizer: Optimizer | None, device: str) -> None:
     """Before they are allocated."""
     with Recording():
         for weights in network.weights:
             weights.allocate(network.grid)
-    load = _load(network.grid.comm, _stored_bytes(network, optimizer))
+    load = _load(network.grid.comm, _stored_bytes(network, optimizer), device)
     if load.need <= load.limit:
         return
     sizes = {w: w.values.size * w.dtype.itemsize for w in network.weights}
@@ -55,7 +57,7 @@ def check_weights(network: Network, optimizer: Optimizer | None) -> None:
         f"the weights and their optimizer state need {load}. The largest are the "
         f"{largest.label}: {_size(sizes[largest])} as {largest.dist_name}. Split over all "
         f'ranks (data_layout="model_parallel", or sharded=True), they and their gradients would '
-        f"fit on {math.ceil(once / load.limit):,} such node(s)"
+        f"fit on {math.ceil(once / load.limit):,} such {load.holder}(s)"
     )
 
 
@@ -74,7 +76,7 @@ def check_step(session: Session, size: int) -> None:
         remedy = (
             f"Even one sample needs {_size(load.need)}. Split over all ranks (data_layout="
             '"model_parallel", or a parallel_strategy), that takes about '
-            f"{math.ceil(load.need / load.limit):,} such nodes"
+            f"{math.ceil(load.need / load.limit):,} such {load.holder}s"
         )
     raise MemoryError(f"a step on {size:,} sample(s) needs at least {asked}. {remedy}")
 
@@ -104,27 +106,35 @@ def _group_limits() -> Iterator[int]:
 
 def _step_load(session: Session, size: int) -> Load:
     network, comm = session.network, session.network.grid.comm
-    stored = _stored_bytes(network, session.optimizer)
+    stored, device = _stored_bytes(network, session.optimizer), session.backend.device
     # A recording allocates index vectors, so what is hopeless is not recorded.
     inputs = (x for x in network.needed_for(network.reported) if not x.parents)
     entries = size * max((math.prod(x.output_dims[0]) for x in inputs), default=1)
-    load = _load(comm, stored + entries * network.dtype.itemsize // comm.size)
+    load = _load(comm, stored + entries * network.dtype.itemsize // comm.size, device)
     if load.need > load.limit:
         return load
     with failing_together(comm):
         own = session.record(StepKind("train" if session.can_train else "evaluate", size)).nbytes
-    return _load(comm, stored + own)
+    return _load(comm, stored + own, device)
 
 
-def _load(comm: Communicator, own: int) -> Load:
+def _load(comm: Communicator, own: int, device: str) -> Load:
     with failing_together(comm):
-        limit = node_memory()
-    ranks = comm.allgather_object((socket.gethostname(), own, limit))
+        place, limit = socket.gethostname(), node_memory()
+        if device == "gpu":
+            place, limit = (
+                gpu().identity(),
+                gpu().total_bytes() if LIMIT_VARIABLE not in os.environ else limit,
+            )
+    ranks = comm.allgather_object((place, own, limit))
     needs: Counter[str] = Counter()
     for node, need, _ in ranks:
         needs[node] += need
     counts = Counter(node for node, _, _ in ranks)
-    loads = (Load(needs[node], limit, counts[node]) for node, _, limit in ranks)
+    loads = (
+        Load(needs[node], limit, counts[node], "GPU" if device == "gpu" else "node")
+        for node, _, limit in ranks
+    )
     return max(loads, key=lambda load: load.need / load.limit)
 
 

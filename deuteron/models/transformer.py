@@ -24,6 +24,7 @@ import msgspec
 import numpy as np
 
 import layers
+from deuteron.engine.network import Network
 from deuteron.files import write_on_root
 from deuteron.model import Model
 from deuteron.models.hub import WEIGHTS, Repository
@@ -103,6 +104,7 @@ def export_gpt2(
     comm, repository = model.grid.comm, Repository(source)
     with failing_together(comm):
         config = repository.json("config.json") | {"architectures": ["GPT2LMHeadModel"]}
+        _require_alike(model, source)
         found = map(repository.optional_file, _TOKENIZER_FILES if comm.rank == 0 else ())
         tokenizer = list(filter(None, found))
     parts: dict[str, list[Any]] = {}
@@ -124,6 +126,23 @@ def export_gpt2(
     )
     for name in comm.allgather_object(tokenizer)[0]:
         write_on_root(comm, Path(folder, name.name), partial(shutil.copyfile, name))
+
+
+def _require_alike(model: Model, source: str | os.PathLike[str]) -> None:
+    """transformers would make up the weights that a folder lacks."""
+    plain = gpt2(source, seq_len=1)
+    theirs = Network(
+        plain.layers, plain.objective_function, [], {}, model.grid, np.dtype("float32")
+    )
+    own, wanted = (
+        {(w.name, w.shape.dims) for w in n.weights} for n in (model.session.network, theirs)
+    )
+    if own != wanted:
+        name, dims = min(own ^ wanted)
+        raise ValueError(
+            f"only {'the model' if (name, dims) in own else source} has weights {name} with the "
+            f"dims {list(dims)}; name the source that it came from, or use model.export_weights"
+        )
 
 
 def _read_config(repository: Repository) -> _Config:
@@ -155,6 +174,7 @@ class _Builder:
 
     def embed(self, tokens: Layer) -> Layer:
         sizes = {"num_embeddings": self.config.vocab_size, "embedding_dim": self.config.n_embd}
+        sizes["check_indices"] = True
         x = self._layer("Embedding", "wte", self.by_token, tokens, weights=self._table, **sizes)
         table = {"weights": self._weights("wpe.weight"), "num_positions": self.config.n_positions}
         x = self._layer("PositionEmbedding", "wpe", self.by_token, x, **table)

@@ -159,7 +159,7 @@ def _post(
 
 
 def _flat(array: Array) -> Array:
-    if not array.flags.forc:
+    if not (array.flags.c_contiguous or array.flags.f_contiguous):
         raise ValueError("a collective needs contiguous arrays; pass a copy of this view")
     return array.reshape(-1, order="A")
 

@@ -17,7 +17,7 @@ from distmat.comm.communicator import Communicator
 from distmat.comm.launcher import LOCAL_TRANSPORTS, announced_job, mpi_library
 from distmat.comm.waits import Wait
 from dnnlib.backend import Task
-from dnnlib.placeholder import Array
+from dnnlib.placeholder import Array, is_gpu_array
 from dnnlib.threads import share_cores, usable_cores
 
 if (_job := announced_job()) and _job.on_one_node:
@@ -42,6 +42,7 @@ class MpiTransport:
 
     def __init__(self) -> None:
         self._comms: dict[tuple[int, ...], MPI.Intracomm] = {}
+        self._routes: dict[tuple[int, ...], Any] = {}  # for GPU arrays
         self._checks = os.environ.get("DEUTERON_CHECK", "0") not in ("", "0")
         self.watchdog = Watchdog()
 
@@ -52,12 +53,33 @@ class MpiTransport:
         )
 
     def bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
+        return (self._bind_on_gpu if is_gpu_array(recv) else self._bind)(collective, send, recv)
+
+    def _bind_on_gpu(self, collective: Collective, send: Array, recv: Array) -> Binding:
+        from distmat.comm import gpu
+
+        comm = collective.comm
+        if comm.members not in self._routes:
+            route = gpu.choose_route(comm)
+            self._routes[comm.members] = gpu.Nccl(comm) if route == "nccl" else route
+        route = self._routes[comm.members]
+        if route == "host" or not gpu.is_plain(collective, recv):
+            return gpu.staged(partial(self._bind, collective), send, recv)
+        if route == "mpi":
+            return gpu.synchronized(self._bind(collective, send, recv))
+        wait, enter = self._door(comm, intent_of(collective, send, recv))
+        nccl: gpu.Nccl = self._routes[comm.members]
+        return nccl.bind(
+            collective, send, recv, lambda: partial(self.watchdog.follow, wait, enter())
+        )
+
+    def _bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
         wait, enter = self._door(collective.comm, intent_of(collective, send, recv))
         comm, calls = self._comms[collective.comm.members], mpi_calls(collective, send, recv)
         starters = [partial(getattr(comm, f"I{name.lower()}"), *args) for name, args in calls]
         during = self.watchdog.during
 
-        def start() -> Task:
+        def start(keep_alive: object = (send, recv)) -> Task:
             number, requests = enter(), [begin() for begin in starters]
             return partial(during, wait, number, partial(MPI.Request.Waitall, requests))
 

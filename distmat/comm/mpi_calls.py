@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from distmat.comm.collective import Collective, pieces
 from dnnlib.maps import REDUCTIONS, Reduction
-from dnnlib.placeholder import Array
+from dnnlib.placeholder import Array, address, is_gpu_array
 
 CHUNK_BYTES = 2**30
 """Before MPI 4, counts and offsets are 32-bit, and some libraries count bytes that way too."""
@@ -83,7 +83,13 @@ def _chunks(array: Array) -> list[list[Any]]:
 
 def _message(array: Array, counts: tuple[int, ...] = ()) -> list[Any]:
     extent = (counts, [0, *itertools.accumulate(counts[:-1])]) if counts else array.size
-    return [MPI.buffer.frombuffer(array), extent, MPI.Datatype.fromcode(array.dtype.char)]
+    on_gpu = is_gpu_array(array)
+    memory = (
+        MPI.buffer.fromaddress(address(array), array.nbytes)
+        if on_gpu
+        else MPI.buffer.frombuffer(array)
+    )
+    return [memory, extent, MPI.Datatype.fromcode(array.dtype.char)]
 
 
 @cache

@@ -17,7 +17,7 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -39,6 +39,7 @@ class Watchdog:
     def __init__(self) -> None:
         self.entered: dict[int, int] = defaultdict(int)
         self._waiting: tuple[Wait, int] | None = None
+        self._on_gpu: deque[tuple[tuple[Wait, int], Any]] = deque()
         self._has_exited, self._timeout = False, _timeout()
         self._heard: dict[int, dict[int, Status]] = {_ANSWER: {}, _NEWS: {}}
         self._sending: list[MPI.Request] = []
@@ -54,6 +55,16 @@ class Watchdog:
             return call()
         finally:
             self._waiting = None
+
+    def follow(self, wait: Wait, number: int, end: Any) -> None:
+        """A collective that a GPU's stream waits in, until the event `end` is `done`."""
+        self._on_gpu.append(((wait, number), end))
+
+    def _current(self) -> tuple[Wait, int] | None:
+        """Only the watching thread removes what has ended."""
+        while self._on_gpu and self._on_gpu[0][1].done:
+            self._on_gpu.popleft()
+        return self._on_gpu[0][0] if self._on_gpu else self._waiting
 
     def start(self) -> None:
         """All ranks must. MPI calls `_leave` when it ends, should the user's code end it."""
@@ -72,13 +83,13 @@ class Watchdog:
     def _watch(self) -> None:
         seen, ticks = None, 0
         while not self._stop.wait(_TICK):  # ticks, and no clock, since a job may be suspended
-            state = self._waiting or self._has_exited
+            state = self._current() or self._has_exited
             seen, ticks = state, ticks + 1 if state and state is seen else 0
             if ticks == round(_GRACE / _TICK):
                 self._send(0, _NEWS)
             if self._listen() and (proof := hopeless(self._heard[_NEWS])):
                 self._give_up(f"The job would hang: {proof}.")
-            if self._waiting and ticks * _TICK >= self._timeout:
+            if isinstance(state, tuple) and ticks * _TICK >= self._timeout:
                 self._give_up(
                     f"It has waited for {self._timeout:g} s in one collective. If that is "
                     f"normal for this job, set {TIMEOUT_VARIABLE} to more seconds."
@@ -96,7 +107,7 @@ class Watchdog:
         self._comm.Free()
 
     def _status(self) -> Status:
-        wait, number = self._waiting or (None, 0)
+        wait, number = self._current() or (None, 0)
         return Status(wait, number, dict(self.entered), self._has_exited, _place())
 
     def _send(self, rank: int, tag: int) -> None:

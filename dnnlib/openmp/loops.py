@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dnnlib.axes import broadcast_strides, merge_axes
 from dnnlib.backend import Task
 from dnnlib.expression import Formula, kind_of, working_precision
 from dnnlib.maps import MOST_LANES
@@ -121,7 +122,7 @@ def _plan(
     reduction: str | None,
     precision: np.dtype[Any],
 ) -> _Plan:
-    extents, strides = _merge_axes(shape, [_broadcast_strides(g, shape) for g in geometries])
+    extents, strides = merge_axes(shape, [broadcast_strides(g, shape) for g in geometries])
     streams = []
     for index, (geometry, steps) in enumerate(zip(geometries, strides, strict=True)):
         step = steps[-1] // geometry.dtype.itemsize
@@ -153,31 +154,3 @@ def _plan(
 
 def _is_transposed(steps: list[int]) -> bool:
     return len(steps) > 1 and 0 < abs(steps[-2]) < ALIGNMENT <= abs(steps[-1])
-
-
-def _broadcast_strides(geometry: _Geometry, shape: tuple[int, ...]) -> list[int]:
-    own = [0 if n == 1 else step for n, step in zip(geometry.shape, geometry.strides, strict=True)]
-    return [0] * (len(shape) - len(own)) + own
-
-
-def _merge_axes(
-    shape: tuple[int, ...], strides: list[list[int]]
-) -> tuple[list[int], list[list[int]]]:
-    """Loop extents and each array's strides along them, outermost first."""
-    axes = [axis for axis, extent in enumerate(shape) if extent > 1]
-    if not axes:
-        return [1], [[0] for _ in strides]
-    leader = max(strides, key=np.count_nonzero)  # the first array that spans the most axes
-    axes.sort(key=lambda axis: -abs(leader[axis]))
-    extents, merged = [shape[axes[0]]], [[steps[axes[0]]] for steps in strides]
-    for axis in axes[1:]:
-        pairs = list(zip(merged, strides, strict=True))
-        if all(loops[-1] == steps[axis] * shape[axis] for loops, steps in pairs):
-            extents[-1] *= shape[axis]
-            for loops, steps in pairs:
-                loops[-1] = steps[axis]
-        else:
-            extents.append(shape[axis])
-            for loops, steps in pairs:
-                loops.append(steps[axis])
-    return extents, merged

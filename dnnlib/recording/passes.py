@@ -97,7 +97,7 @@ def elide_copies(
     kept = []
     for position, call in enumerate(calls):
         call = aliases.apply(call)
-        if is_copy(call) and len({array.geometry for array in call.arrays()}) == 1:
+        if is_copy(call) and len({(a.geometry, a.buffer.device) for a in call.arrays()}) == 1:
             source, target = call.arguments["operands"][0], call.written()[0]
             life = table[target.buffer]
             if source.identity == target.identity:

@@ -17,13 +17,13 @@ class Arena:
     """Memory for temporaries. Programs that never run at the same time may share one."""
 
     def __init__(self) -> None:
-        self._memory = aligned_bytes(0)
+        self._memory: dict[str, Array] = {}
 
-    def reserve(self, nbytes: int) -> Array:
+    def reserve(self, nbytes: int, device: str) -> Array:
         """At least `nbytes`. If the arena must grow, earlier programs keep the old memory."""
-        if nbytes > self._memory.nbytes:
-            self._memory = aligned_bytes(nbytes)
-        return self._memory
+        if device not in self._memory or nbytes > self._memory[device].nbytes:
+            self._memory[device] = aligned_bytes(nbytes, device)
+        return self._memory[device]
 
 
 def place(table: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:

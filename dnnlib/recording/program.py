@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import numpy as np
-
+from dnnlib.memory import empty, view_of
 from dnnlib.placeholder import Array, Placeholder
 from dnnlib.profiling import active_profile, open_regions
 from dnnlib.recording import passes
@@ -40,6 +39,9 @@ class Plan:
         for array in inputs:
             table[array.buffer].first = -1
         self.offsets, self.nbytes = place(table)
+        self.device, *others = {buffer.device for buffer in self.offsets} or ["cpu"]
+        if others:
+            raise ValueError("a recording's temporaries must lie on one device; use one backend")
 
 
 class Program:
@@ -50,7 +52,7 @@ class Program:
 
     def __init__(self, plan: Plan, arena: Arena | None = None) -> None:
         self._plan, self.calls, self.nbytes = plan, plan.calls, plan.nbytes
-        self._memory = (arena or Arena()).reserve(self.nbytes)
+        self._memory = (arena or Arena()).reserve(self.nbytes, plan.device)
         self._tasks = [
             call.kernel.prepare(call.with_arrays(self.array).arguments, call.backend)
             for call in self.calls
@@ -70,8 +72,8 @@ class Program:
             return placeholder
         view = self._plan.aliases.resolve(placeholder)
         if view.size == 0:
-            return np.empty(view.shape, view.dtype, order="F")
+            return empty(view.shape, view.dtype, device=view.buffer.device)
         memory, start = view.buffer.storage, 0
         if memory is None:
             memory, start = self._memory, self._plan.offsets[view.buffer]
-        return np.ndarray(view.shape, view.dtype, memory, start + view.offset, view.strides)
+        return view_of(memory, start + view.offset, view.shape, view.dtype, view.strides)

@@ -12,14 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dnnlib.placeholder import Array, Buffer, Placeholder, address
+from dnnlib.placeholder import (
+    Array,
+    Buffer,
+    Placeholder,
+    address,
+    is_array,
+    is_gpu_array,
+    is_writable,
+)
 from dnnlib.profiling import Path, active_profile, open_regions, region
 
 if TYPE_CHECKING:
     from dnnlib.backend import Backend
     from dnnlib.primitive import Kernel
-
-_ARRAYS = (np.ndarray, Placeholder)
 
 _active: ContextVar[Recording | None] = ContextVar("recording", default=None)
 _label: ContextVar[str] = ContextVar("label", default="")
@@ -61,7 +67,7 @@ class Call:
 def _converted(value: Any, convert: Callable[[Array], Array]) -> Any:
     if type(value) in (tuple, list):
         return tuple([_converted(entry, convert) for entry in value])
-    return convert(value) if isinstance(value, _ARRAYS) else value
+    return convert(value) if is_array(value) else value
 
 
 def _placeholders(values: Iterable[Any]) -> list[Placeholder]:
@@ -98,17 +104,26 @@ class Recording:
         """The placeholder of a real array. Views of one allocation get one buffer."""
         if isinstance(array, Placeholder):
             return array
-        owner = array
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
+        owner, storage = _allocation(array)
         if id(owner) not in self._adopted:
-            if not owner.flags.forc:
-                raise ValueError("cannot record a strided view of foreign memory; pass a copy")
-            storage = owner.reshape(-1, order="A").view(np.uint8)
-            self._adopted[id(owner)] = Buffer(owner.nbytes, storage)
-        offset = address(array) - address(owner) if array.size else 0
-        buffer, writeable = self._adopted[id(owner)], array.flags.writeable
+            device = "gpu" if is_gpu_array(array) else "cpu"
+            self._adopted[id(owner)] = Buffer(storage.nbytes, storage, device)
+        offset = address(array) - address(storage) if array.size else 0
+        buffer, writeable = self._adopted[id(owner)], is_writable(array)
         return Placeholder(buffer, array.dtype, array.shape, array.strides, offset, writeable)
+
+
+def _allocation(array: Array) -> tuple[object, Array]:
+    """The object that owns the array's memory, and all its bytes, which keep it alive."""
+    if is_gpu_array(array):
+        from dnnlib.cuda.device import allocation_of
+
+        return allocation_of(array)
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    if not array.flags.forc:
+        raise ValueError("cannot record a strided view of foreign memory; pass a copy")
+    return array, array.reshape(-1, order="A").view(np.uint8)
 
 
 def current_label() -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 import dnnlib
 from distmat import STAR, VC, DistTensor, copy, entrywise_map
+from distmat.checks import require_none
 from distmat.distribution import Pair
 from distmat.layout import WHOLE, Layout, as_slices
 from dnnlib import fn
@@ -82,13 +83,15 @@ def _vectors(tensor: DistTensor) -> Array:
 class Embedding(_BaseEmbedding):
     """y[i] = table[⌊x[i]⌋], and zeros for an index out of range.
 
-    The entry `padding_idx` starts as zeros, and gets no gradient.
+    The entry `padding_idx` starts as zeros, and gets no gradient. With `check_indices`, an index
+    out of range is an error, which takes an all-reduce.
 
     Every rank has the table, unless a `parallel_strategy` splits y. Those ranks then divide the
     vocabulary, as in Megatron-LM: y is reduce-scattered, and dy all-gathered.
     """
 
     padding_idx: int | None = None
+    check_indices: bool = False
 
     def setup_data(self) -> None:
         mesh, entries = self.mesh, [self.num_embeddings]
@@ -109,6 +112,15 @@ class Embedding(_BaseEmbedding):
                 *(table, table.global_cols),
                 out=table,
             )
+
+    def forward(self, x: DistTensor, y: DistTensor) -> None:
+        if self.check_indices:
+            count = self.num_embeddings
+            complaint = f"{self.label}: an index is not from 0 to {count - 1}; check the tokenizer"
+            require_none(
+                self.grid.comm, [(complaint, lambda i: ~((i >= 0) & (i < count)), x.local)]
+            )
+        super().forward(x, y)
 
     def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
         dnnlib.fill(dx.local, 0)
@@ -147,6 +159,10 @@ class DistEmbedding(_BaseEmbedding):
         if not self.sparse_sgd:
             self.table.add_gradient(gradient)
         elif self.step.updates and not self.freeze:
+            if self.step.batch_size < self.step.whole_size:
+                raise ValueError(
+                    "sparse_sgd would update between micro-batches; leave one of them out"
+                )
             self.table.update(lambda w, g: w - self.learning_rate * g, gradient.local)
 
 

@@ -44,7 +44,8 @@ class SoftmaxCrossEntropy(Layer):
                 f"label_smoothing must lie between 0 and 1, not {self.label_smoothing}"
             )
         logits, labels = self.input_dims
-        fits = math.prod(labels) == math.prod(logits[:-1])
+        tokens, given = ([n for n in dims if n > 1] for dims in (logits[:-1], labels))
+        fits = given in (tokens, [math.prod(tokens)])
         require_dims("its labels", labels, fits, str(list(logits[:-1] or [1])))
         self.num_classes = logits[-1]
         return (1,)
@@ -103,7 +104,9 @@ class SoftmaxCrossEntropy(Layer):
             return fn.where(self._counts(t), dy * self._share(count), 0.0)
 
         def gradient(x: Any, top: Any, total: Any, weight: Any, t: Any, j: Any) -> Any:
-            return weight * (fn.exp(x - top) / total - self._target(t, j))
+            return fn.where(
+                weight != 0, weight * (fn.exp(x - top) / total - self._target(t, j)), 0.0
+            )
 
         (x, t), (dx, dt) = self._tensors(inputs), self._tensors(input_grads)
         entrywise_map(weight, t, output_grads[0], self._count, out=(weights := t.like()))

@@ -62,10 +62,10 @@ class LayerNormalization:
         """
         shards = Shards.of(input, statistics, resize=True)
         x, comm, size = shards.x, shards.comm, shards.size
-        own = dnnlib.empty((3, *shards.mean.shape), np.float64, "C")
-        everyones = dnnlib.empty((comm.size, *own.shape), np.float64, "C")
-        mean = dnnlib.empty((1, *shards.mean.shape), np.float64, "C")
-        variance = dnnlib.empty(mean.shape, np.float64, "C")
+        own = self._empty((3, *shards.mean.shape), np.float64)
+        everyones = self._empty((comm.size, *own.shape), np.float64)
+        mean = self._empty((1, *shards.mean.shape), np.float64)
+        variance = self._empty(mean.shape, np.float64)
         with dnnlib.using(self.backend):
             dnnlib.fill(own[0], count := x.shape[-1])
             dnnlib.reduce(lambda x: x, x, out=own[1])
@@ -113,7 +113,7 @@ class LayerNormalization:
         shards = Shards.of(input, statistics)
         dy, weight = shards.like_input(output_grad), shards.per_entry(scale, absent=1)
         dmean, dvariance = shards.halves(statistics_grad, resize=True)
-        sums = dnnlib.empty((2, *dmean.shape), input.dtype, "C")
+        sums = self._empty((2, *dmean.shape), input.dtype)
         with dnnlib.using(self.backend):
             dnnlib.reduce(lambda dy, w: dy * w, dy, weight, out=sums[0])
             operands = dy, weight, *self._normalizing(shards)
@@ -140,7 +140,7 @@ class LayerNormalization:
             shards.per_entry(scale, absent=1),
             shards.halves(statistics_grad),
         )
-        shift, slope = (dnnlib.empty(dmean.shape, input.dtype, "C") for _ in range(2))
+        shift, slope = (self._empty(dmean.shape, input.dtype) for _ in range(2))
 
         def gradient(
             dy: Any, w: Any, shift: Any, slope: Any, x: Any, high: Any, t: Any, low: Any
@@ -212,13 +212,16 @@ class LayerNormalization:
         work = partial(kernel, self.epsilon, backend=self.backend)
         shortcut.call((kernel, self.epsilon, self.backend), work, arrays)
 
+    def _empty(self, shape: Sequence[int], dtype: Any) -> Array:
+        return dnnlib.empty(shape, dtype, "C", self.backend.device)
+
     def _t(self, variance: Any) -> Any:
         return 1 / fn.sqrt(variance + self.epsilon)
 
     def _normalizing(self, shards: Shards) -> list[Array]:
         """The operands of `_normalized`, all in the input's precision."""
         mean, variance = shards.mean, shards.variance
-        high, t, low = (dnnlib.empty(mean.shape, shards.x.dtype, "C") for _ in range(3))
+        high, t, low = (self._empty(mean.shape, shards.x.dtype) for _ in range(3))
         dnnlib.copy(mean, high)
         dnnlib.entrywise(
             lambda mu, v, high: (self._t(v), (high - mu) * self._t(v)),

@@ -239,7 +239,25 @@ def test_a_label_beyond_the_vocabulary_and_a_damaged_file_are_refused(tmp_path):
     tiny.write_gpt2(tmp_path)
     with pytest.raises(ValueError, match="neither a class from 0 to 10 nor the ignore_label"):
         ready(tmp_path).train_step(text(1) | {"labels": np.full((1, TOKENS), 11)})
+    with pytest.raises(ValueError, match="an index is not from 0 to 10"):
+        ready(tmp_path).predict({"samples": np.full((1, TOKENS), 11)}, "logits")
     assert ready(tmp_path).train_step(text(2, ignored=1)) == 0
     (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:-4])
     with pytest.raises(ValueError, match="not a whole safetensors file"):
         ready(tmp_path)
+
+
+def test_a_model_is_not_exported_with_the_config_of_another(stored, tmp_path):
+    tiny.write_gpt2(tmp_path, n_layer=3)
+    with pytest.raises(ValueError, match=r"has weights h\.2\.attn"):
+        export_gpt2(ready(stored[0]), tmp_path / "out", tmp_path)
+
+
+def test_an_ignored_token_has_no_gradient_whatever_its_logits():
+    ruled_out = lbann.Weights(lbann.ValueInitializer([0, 0, -np.inf, -np.inf]), name="x")
+    logits = lbann.WeightsLayer(weights=ruled_out, dims=(2, 2))
+    model = lbann.Model(
+        objective_function=lbann.SoftmaxCrossEntropy(logits, lbann.Input(data_field="t"))
+    )
+    model.setup(1, {"t": 2})
+    assert_equal(model.gradients({"t": [[1, -100]]})[1]["x"], [[0.5, -0.5], [0, 0]])

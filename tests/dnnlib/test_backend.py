@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import dnnlib
-from dnnlib import threads
+from dnnlib import cuda, threads
 from tests.support.jobs import call
 
 ADD_ONE = """
@@ -65,3 +65,18 @@ def test_ranks_share_the_cores_they_may_use(monkeypatch, others, requested, expe
     monkeypatch.setenv("OMP_NUM_THREADS", requested)
     threads.share_cores([range(8), *others])
     assert dnnlib.num_threads() == expected
+
+
+def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence(monkeypatch):
+    with pytest.raises(
+        dnnlib.BackendUnavailable, match="cudnn backend is unavailable: CUDA_VISIBLE"
+    ):
+        dnnlib.get_backend("cudnn")
+    monkeypatch.delenv("DEUTERON_BACKEND", raising=False)
+    monkeypatch.setattr(cuda, "is_gpu_present", lambda: True)
+    with pytest.warns(RuntimeWarning, match="has a GPU, but the CPU will compute"):
+        assert dnnlib.get_backend().device == "cpu"
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(dnnlib.BackendUnavailable, match=r"CuPy is not installed; .* `cuda12`"):
+        cuda.load()

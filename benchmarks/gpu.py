@@ -1,0 +1,150 @@
+"""`python -m benchmarks.gpu`: softmax, layer norm and two training steps on a GPU, beside PyTorch.
+
+All run in one process, in true float32 and in alternation. It needs no network: the GPT-2 has
+distilgpt2's shape and random weights.
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+import deuteron as lbann
+import dnnlib
+from benchmarks import gpt2, reference_step
+from benchmarks.harness import ROUNDS, check_agreement, report_ratio
+from distmat import STAR, VC, DistMatrix, Grid
+from dnnlib import softmax
+from dnnlib.memory import gpu, to_host
+from dnnlib.recording.program import Plan, Program
+from dnnlib.recording.tape import Recording
+
+DISTILGPT2 = {"n_layer": 6}
+
+
+def medians(calls, count):
+    """Seconds per call. The GPU runs ahead of the host, so it is waited for after each round."""
+    times, finish = {name: [] for name in calls}, gpu().current_queue().synchronize
+    for _ in range(1 + ROUNDS):
+        for name, call in calls.items():
+            finish()
+            began = time.perf_counter()
+            for _ in range(count):
+                call()
+            finish()
+            times[name].append((time.perf_counter() - began) / count)
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def show(title, seconds):
+    print(
+        f"\n{title}", *(f"  {name:20}{s * 1e3:10.3f} ms" for name, s in seconds.items()), sep="\n"
+    )
+
+
+def recorded(backend, work):
+    with dnnlib.using(backend), Recording() as recording:
+        work()
+    return Program(Plan(recording))
+
+
+def kernels(torch, device, shape):
+    rng, grid = np.random.default_rng(0), Grid()
+    arrays = [
+        *rng.standard_normal((4, *shape), np.float32),
+        *rng.random((4, 1, shape[1]), np.float32),
+    ]
+    x, y, dy, dx, *affine = (
+        DistMatrix.from_numpy(a.T, grid, (STAR, VC if len(a) > 1 else STAR), backend="cuda")
+        for a in arrays
+    )
+    tx, ty, tdy, tdx, scale, bias = (torch.from_numpy(a.squeeze()).to(device) for a in arrays[:6])
+    norm, stats = lbann.LayerNormalization("cuda"), x.like(shape=(2, shape[0]), dtype=np.float64)
+    aten, affinely = torch.ops.aten, (shape[1:], scale, bias, 1e-5)
+    torch.softmax(tx, 1, out=ty)
+    saved = aten.native_layer_norm(tx, *affinely)[1:]
+    rows = {  # our output and work, PyTorch's work, and how many arrays pass through memory
+        "Softmax, forward": (
+            y,
+            lambda: softmax.forward(x.local, y.local, [0]),
+            lambda: torch.softmax(tx, 1, out=tdx),
+            2,
+        ),
+        "Softmax, backward": (
+            dx,
+            lambda: softmax.backward(y.local, dy.local, dx.local, [0]),
+            lambda: aten._softmax_backward_data(tdy, ty, 1, tx.dtype),
+            3,
+        ),
+        "Layer norm, forward": (
+            y,
+            lambda: norm.forward(x, stats, y, *affine[:2]),
+            lambda: aten.native_layer_norm(tx, *affinely)[0],
+            2,
+        ),
+        "Layer norm, backward": (
+            dx,
+            lambda: norm.backward(x, dy, stats, dx, affine[0], *affine[2:]),
+            lambda: aten.native_layer_norm_backward(
+                tdy, tx, shape[1:], *saved, scale, bias, [True] * 3
+            )[0],
+            3,
+        ),
+    }
+    spare = x.like()
+    for title, (result, ours, theirs, streams) in rows.items():
+        calls, evidence = {}, {"PyTorch": theirs()[::37].cpu().numpy()}
+        for backend in ["cuda", "cudnn"][: 1 + title.startswith("Softmax")]:
+            calls[backend] = recorded(backend, ours)
+            calls[backend]()
+            evidence[backend] = to_host(result.local).T[::37]
+        check_agreement(evidence, 1e-3)
+        calls |= {"PyTorch": theirs, "copy": lambda: spare.local.__setitem__(..., x.local)}
+        show(f"{title}, {shape[0]}×{shape[1]}", seconds := medians(calls, 20))
+        for backend in [name for name in calls if name.startswith("cud")]:
+            share = seconds["copy"] * streams / 2 / seconds[backend]
+            report_ratio(f"{backend}'s share of the copy's bandwidth", share, at_least=0.8)
+
+
+def steps(title, ours, theirs, count):
+    check_agreement({"Deuteron": ours.evidence(), "PyTorch": theirs.evidence()}, 2e-2)
+    show(title, seconds := medians({"Deuteron": ours.call, "PyTorch": theirs.call}, count))
+    report_ratio("PyTorch / Deuteron", seconds["PyTorch"] / seconds["Deuteron"], at_least=1)
+
+
+def main(
+    device="cuda", shape=(16384, 4096), sizes=reference_step.SIZES, config=DISTILGPT2, tokens=128
+):
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    try:
+        print(
+            dnnlib.get_backend("cuda").description,
+            dnnlib.get_backend("cudnn").description,
+            sep="\n",
+        )
+    except dnnlib.BackendUnavailable as reason:
+        sys.exit(str(reason))
+    if device == "cuda" and not torch.cuda.is_available():
+        sys.exit(f"PyTorch {torch.__version__} sees no GPU; install one of its CUDA builds")
+    kernels(torch, device, shape)
+    for label, size in sizes.items():
+        ours, theirs = (
+            reference_step.deuteron_step(size),
+            reference_step.torch_step(size, device=device),
+        )
+        steps(f"Reference step, {label}", ours, theirs, 20)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        GPT2LMHeadModel(settings := GPT2Config(**config)).save_pretrained(folder)
+        problem = folder, tokens, settings.vocab_size
+        steps(
+            "GPT-2 step", gpt2.deuteron_step(*problem), gpt2.transformers_step(*problem, device), 5
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The `cuda` backend: CuPy holds the arrays, NVRTC compiles our kernels, and cuBLAS multiplies.
+
+Reading order: `device` has the memory and the streams, and `launch` runs a kernel. `codegen` writes
+the traced functions as CUDA C, for the loops that `loops` plans. `tuned` launches the hand-written
+`.cu` files. Any other kernel runs its own definition, on CuPy arrays.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from pathlib import Path
+
+from dnnlib import kernels
+from dnnlib.backend import Backend, BackendUnavailable, Preparer
+from dnnlib.primitive import Kernel
+
+EXTRAS = "install Deuteron with the extra `cuda12` or `cuda13`, whichever `nvidia-smi` shows"
+
+
+def load() -> Backend:
+    if _is_hidden():
+        raise BackendUnavailable("CUDA_VISIBLE_DEVICES hides all GPUs")
+    if importlib.util.find_spec("cupy") is None:
+        lack = "CuPy is not installed" + ("" if is_gpu_present() else ", and there is no GPU")
+        raise BackendUnavailable(f"{lack}; {EXTRAS}")
+    try:
+        from dnnlib.cuda import device, gemm, loops, tuned
+
+        description = device.start()
+        loops.try_out()
+        gemm.handle()
+    except Exception as error:  # CuPy, the driver and NVRTC each fail in their own ways
+        reason = " ".join(str(error).split())[:300]
+        raise BackendUnavailable(
+            f"CuPy cannot use a GPU ({type(error).__name__}: {reason}); check the driver, and "
+            f"{EXTRAS}"
+        ) from error
+    preparers: dict[Kernel, Preparer] = {
+        kernels.entrywise: loops.prepare_map,
+        kernels.reduce: loops.prepare_reduce,
+        kernels.gemm: gemm.prepare,
+        kernels.softmax_forward: tuned.softmax_forward,
+        kernels.softmax_backward: tuned.softmax_backward,
+        kernels.layer_norm_forward: tuned.layer_norm_forward,
+        kernels.layer_norm_backward: tuned.layer_norm_backward,
+        kernels.attention_forward: tuned.attention_forward,
+        kernels.attention_backward: tuned.attention_backward,
+        kernels.gather: tuned.gather,
+        kernels.scatter_add: tuned.scatter_add,
+    }
+    return Backend("cuda", "gpu", description, preparers)
+
+
+def is_gpu_present() -> bool:
+    """By the driver's own files, so without CuPy."""
+    return not _is_hidden() and any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def allows_tf32() -> bool:
+    """TF32 rounds a product's operands to 10 bits, and is several times as fast."""
+    return os.environ.get("DEUTERON_TF32", "0") not in ("", "0")
+
+
+def _is_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

@@ -1,0 +1,107 @@
+"""Compiling a kernel at its first use, and binding it to its words. CuPy caches the result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from importlib import resources
+from typing import Any
+
+import cupy
+import numpy as np
+
+from dnnlib.attention import RANDOM_BITS
+from dnnlib.backend import Task
+from dnnlib.operations import GOLDEN_GAMMA, MIX_1, MIX_2
+from dnnlib.placeholder import Array
+
+THREADS, MOST_BLOCKS = 256, 2**20
+OPTIONS = ("--std=c++17",)
+
+C_TYPES = {
+    np.dtype(name): spelled
+    for name, spelled in {
+        "bool": "bool",
+        "float32": "float",
+        "float64": "double",
+        "int8": "signed char",
+        "int16": "short",
+        "int32": "int",
+        "int64": "long long",
+        "uint8": "unsigned char",
+        "uint16": "unsigned short",
+        "uint32": "unsigned",
+        "uint64": "unsigned long long",
+    }.items()
+}
+
+_CONSTANTS = f"""\
+constexpr unsigned long long GOLDEN_GAMMA = {GOLDEN_GAMMA}ull;
+constexpr unsigned long long MIX_1 = {MIX_1}ull, MIX_2 = {MIX_2}ull;
+constexpr int RANDOM_BITS = {RANDOM_BITS};
+"""
+
+
+def task(
+    name: str,
+    body: str,
+    words: Sequence[int | float],
+    blocks: int,
+    arrays: object,
+    threads: int = THREADS,
+    files: tuple[str, ...] = (),
+    scalars: Mapping[int, Array] | None = None,
+) -> Task:
+    """The kernel's `body` sees the words as `w`, and all that the `files` define.
+
+    The words hold bare addresses, so the task keeps the `arrays` behind them alive. `scalars` are
+    0-d host arrays, whose values go into those words anew at each launch.
+    """
+    parameter = np.zeros(1, [("at", np.int64, (len(words),))])  # CuPy passes it by value
+    integers = parameter["at"][0]
+    floats = integers.view(np.float64)
+    for place, value in enumerate(words):
+        (floats if isinstance(value, float) else integers)[place] = value
+    kernel = _compiled(name, body, len(words), threads, files)
+    start = partial(kernel, (min(blocks, MOST_BLOCKS),), (threads,), (parameter,))
+    fresh = [
+        (floats if x.dtype.kind == "f" else integers, k, x) for k, x in (scalars or {}).items()
+    ]
+
+    def run(keep_alive: object = arrays) -> None:
+        for target, place, scalar in fresh:
+            target[place] = scalar
+        start()
+
+    return run
+
+
+def in_turn(*tasks: Task) -> Task:
+    def run() -> None:
+        for one in tasks:
+            one()
+
+    return run
+
+
+def blocks_for(count: int, per_block: int = THREADS) -> int:
+    return -(-count // per_block)
+
+
+def pointer(array: Array | None) -> int:
+    return 0 if array is None else int(array.data.ptr)
+
+
+@cache
+def _compiled(name: str, body: str, count: int, threads: int, files: tuple[str, ...]) -> Any:
+    head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}_kernel'
+    kernel = f"{head}(const Words<{count}> words) {{\nconst word* w = words.at;\n{body}\n}}\n"
+    source = "\n".join([_CONSTANTS, *map(_text, ("common.cuh", *files)), kernel])
+    return cupy.RawKernel(source, f"{name}_kernel", OPTIONS)
+
+
+@cache
+def _text(file: str) -> str:
+    """Without comments, whose letters NVRTC need not know."""
+    lines = resources.files(__package__).joinpath(file).read_text("utf-8").splitlines()
+    return "\n".join(line.partition("//")[0] for line in lines)

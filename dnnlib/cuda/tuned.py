@@ -1,0 +1,159 @@
+"""Launching the hand-written kernels. Each preparer lays out the words as its `.cu` file says."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dnnlib.attention import Options
+from dnnlib.backend import Task
+from dnnlib.cuda import launch, loops
+from dnnlib.cuda.launch import C_TYPES, blocks_for, in_turn, pointer
+from dnnlib.expression import Formula
+from dnnlib.memory import empty
+from dnnlib.placeholder import Array
+
+_MOST_THREADS, _MOST_TURNS = 512, 4
+_SUMMING_BLOCKS = 512  # each has a row of terms for the layer norm's dscale and dbias
+_WIDEST_HEAD = 256
+_REALS = np.float32, np.float64
+
+
+def softmax_forward(alpha: float, x: Array, beta: float, y: Array, alg: str) -> Task | None:
+    """Finding the maximum costs nothing in registers, so "fast" is "accurate"."""
+    return _on_slices("softmax_forward", [x, y], [alpha, beta], alg == "log")
+
+
+def softmax_backward(
+    alpha: float, y: Array, dy: Array, beta: float, dx: Array, alg: str
+) -> Task | None:
+    return _on_slices("softmax_backward", [y, dy, dx], [alpha, beta], alg == "log")
+
+
+def layer_norm_forward(
+    epsilon: float, x: Array, scale: Array, bias: Array, y: Array, mean: Array, variance: Array
+) -> Task | None:
+    return _on_slices("layer_norm_forward", [x, scale, bias, y, mean, variance], [epsilon])
+
+
+def layer_norm_backward(
+    epsilon: float,
+    x: Array,
+    dy: Array,
+    scale: Array,
+    mean: Array,
+    variance: Array,
+    dx: Array,
+    dscale: Array,
+    dbias: Array,
+) -> Task | None:
+    blocks, sums = x.shape[0] * x.shape[1], list[Any]()
+    blocks = blocks if dscale is None and dbias is None else min(blocks, _SUMMING_BLOCKS)
+    shape, same = (blocks, 1, x.shape[2]), Formula(1, (), (0,))
+    terms = [
+        None if total is None else empty(shape, x.dtype, "C", "gpu") for total in (dscale, dbias)
+    ]
+    for total, own in zip((dscale, dbias), terms, strict=True):
+        if total is not None:
+            sums.append(loops.prepare_map(same, [0.0], [total]))
+            sums.append(loops.prepare_reduce(same, [own], total, "sum", shape, x.dtype))
+    arrays = [x, dy, scale, mean, variance, dx, *terms]
+    work = _on_slices("layer_norm_backward", arrays, [epsilon], blocks=blocks)
+    return work and in_turn(work, *sums)
+
+
+def _on_slices(
+    name: str,
+    arrays: Sequence[Array | None],
+    constants: Sequence[float],
+    *flags: bool,
+    blocks: int = 0,
+) -> Task | None:
+    """Arrays are (outer, inner, length), with 1 to broadcast."""
+    first: Array = arrays[0]
+    (outer, inner, length), size = first.shape, first.dtype.itemsize
+    words, wide = [outer * inner, inner, length], 1 if length % (16 // size) else 16 // size
+    for x in arrays:
+        steps = [0, 0] if x is None else [x.strides[k] * (x.shape[k] > 1) for k in (0, 1)]
+        words += [pointer(x), *steps]
+        if x is not None and x.shape[2] == length:
+            if x.dtype != first.dtype or (length > 1 and x.strides[2] != size):
+                return None
+            wide = 1 if any(n % 16 for n in words[-3:]) else wide
+    if first.dtype not in _REALS:
+        return None
+    packs = length // wide
+    threads = min(max(1 << (blocks_for(packs, _MOST_TURNS) - 1).bit_length(), 32), _MOST_THREADS)
+    turns = blocks_for(packs, threads) if packs <= threads * _MOST_TURNS else 0
+    slicing = f"Slicing<{C_TYPES[first.dtype]}, {threads}, {wide}, {turns}>"
+    body = f"{name}<{', '.join([slicing, *(str(flag).lower() for flag in flags)])}>(w);"
+    files = "slices.cuh", f"{name.rpartition('_')[0]}.cu"
+    words += map(float, constants)
+    return launch.task(name, body, words, blocks or outer * inner, arrays, threads, files)
+
+
+def attention_forward(
+    options: Options, q: Array, k: Array, v: Array, mask: Array, states: Array, y: Array
+) -> Task | None:
+    return _attention("attention_forward", q.shape[1], options, mask, states, None, [q, k, v, y])
+
+
+def attention_backward(
+    options: Options, q: Array, k: Array, v: Array, mask: Array, states: Array, **signals: Array
+) -> Task | None:
+    arrays = [q, k, v, *(signals[name] for name in ("dy", "dq", "dk", "dv"))]
+    shared = options, mask, states, empty((*q.shape[:3], 3), q.dtype, "C", "gpu"), arrays
+    first = _attention("attention_backward_queries", q.shape[1], *shared)
+    second = _attention("attention_backward_keys", k.shape[1], *shared)
+    return first and second and in_turn(first, second)
+
+
+def _attention(
+    name: str,
+    tokens: int,
+    options: Options,
+    mask: Array,
+    states: Array,
+    statistics: Array,
+    arrays: list[Array],
+) -> Task | None:
+    q, k, v, *_ = floats = arrays if mask is None else [*arrays, mask]
+    (samples, queries, heads, width), widest = q.shape, max(q.shape[3], v.shape[3])
+    blocks = blocks_for(32 * samples * heads * tokens)
+    is_plain = all(x.flags.c_contiguous and x.dtype == q.dtype for x in floats)
+    if not is_plain or widest > _WIDEST_HEAD or not 0 < blocks <= launch.MOST_BLOCKS:
+        return None
+    words = [samples, heads, queries, k.shape[1], width, v.shape[3], options.causal]
+    words += [1 if mask is None else mask.shape[1], float(options.scale), float(options.keep_prob)]
+    words += map(pointer, everything := [states, mask, statistics, *arrays])
+    body = f"{name}<{C_TYPES[q.dtype]}, {blocks_for(widest, 32)}>(w);"
+    return launch.task(name, body, words, blocks, everything, files=("attention.cu",))
+
+
+def gather(table: Array, indices: Array, picked: Array) -> Task | None:
+    return _lookup("gather", table, indices, picked, None)
+
+
+def scatter_add(picked: Array, indices: Array, table: Array) -> Task | None:
+    order = empty(indices.shape, np.int64, "C", "gpu")
+
+    def sort() -> None:
+        order[...] = np.argsort(indices, axis=1)  # CuPy's is always stable
+
+    add = _lookup("scatter_add", table, indices, picked, order)
+    return add and (in_turn(sort, add) if picked.size else add)
+
+
+def _lookup(name: str, table: Array, indices: Array, picked: Array, order: Array) -> Task | None:
+    if table.dtype != picked.dtype or table.dtype not in C_TYPES:
+        return None
+    if not picked.size:
+        return lambda: None
+    words = [*picked.shape, table.shape[1]]
+    for x in table, picked, indices:
+        words += [pointer(x), *x.strides]
+    body = f"{name}<{C_TYPES[table.dtype]}, {C_TYPES[indices.dtype]}>(w);"
+    blocks, arrays = blocks_for(picked.size), (table, indices, picked, order)
+    return launch.task(name, body, [*words, pointer(order)], blocks, arrays, files=("moves.cu",))

@@ -1,0 +1,39 @@
+"""The `cudnn` backend: softmax, convolution and pooling (LBANN's `dnn_lib/cudnn`).
+
+`lowerings` brings the arrays into a form that cuDNN takes, and calls one of a few kernels. Those
+are bound by `through_cupy` where CuPy has cuDNN (13 and earlier), and else by `direct`, which calls
+the `library` itself.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from dnnlib import kernels
+from dnnlib.backend import Backend, BackendUnavailable, get_backend
+from dnnlib.cudnn import lowerings
+from dnnlib.primitive import Composite
+
+
+def load() -> Backend:
+    try:
+        get_backend("cuda")
+    except BackendUnavailable as reason:
+        raise BackendUnavailable(str(reason).partition(": ")[2]) from None
+    try:
+        calls = importlib.import_module("dnnlib.cudnn.through_cupy")
+    except ImportError:
+        calls = importlib.import_module("dnnlib.cudnn.direct")
+    composites: dict[Composite, Callable[..., Any]] = {
+        kernels.softmax: lowerings.softmax,
+        kernels.softmax_gradient: lowerings.softmax_gradient,
+        kernels.convolution_forward: lowerings.convolution_forward,
+        kernels.convolution_backward_data: lowerings.convolution_backward_data,
+        kernels.convolution_backward_filter: lowerings.convolution_backward_filter,
+        kernels.pooling_forward: lowerings.pooling_forward,
+        kernels.pooling_backward: lowerings.pooling_backward,
+    }
+    preparers = {kernel: getattr(calls, kernel.name) for kernel in lowerings.CALLS}
+    return Backend("cudnn", "gpu", calls.start(), preparers, composites)

@@ -1,0 +1,199 @@
+"""From our composites to the few calls that we make of cuDNN, on packed arrays in C order."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dnnlib.maps import copy, entrywise, fill
+from dnnlib.memory import empty
+from dnnlib.placeholder import Array
+from dnnlib.primitive import Kernel
+from dnnlib.window import Window
+
+_MOST_ENTRIES = 2**31 - 1
+
+
+class Geometry(NamedTuple):
+    """A window as cuDNN has it: in 2 or 3 dimensions, and with as much padding on both sides."""
+
+    size: tuple[int, ...]
+    padding: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+
+def _call(name: str, parameters: str, writes: str) -> Kernel:
+    """A kernel that has no definition in array code, since only this backend calls it."""
+    return Kernel.declared(name, parameters.split(), [writes])
+
+
+# A softmax's arrays are (samples, channels, positions). With one position, the mode is "instance".
+CALLS = _SOFTMAX, _SOFTMAX_BACK, _CONVOLVE, _BACK_DATA, _BACK_FILTER, _POOL, _POOL_BACK = (
+    _call("softmax_forward", "alpha x beta y alg", "y"),
+    _call("softmax_backward", "alpha y dy beta dx alg", "dx"),
+    _call("convolution_forward", "x w y geometry", "y"),
+    _call("convolution_backward_data", "x w y geometry", "x"),
+    _call("convolution_backward_filter", "x w y geometry", "w"),
+    _call("pooling_forward", "x y geometry mode", "y"),
+    _call("pooling_backward", "x y dy dx geometry mode", "dx"),
+)
+
+
+def softmax(
+    x: Array,
+    y: Array,
+    axes: Sequence[int],
+    alg: str = "accurate",
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    across: Any = None,
+) -> Any:
+    if across is not None or (views := _by_channel([x, y], axes)) is None:
+        return NotImplemented
+    return _SOFTMAX(alpha, views[0], beta, views[1], alg)
+
+
+def softmax_gradient(
+    y: Array,
+    dy: Array,
+    dx: Array,
+    axes: Sequence[int],
+    alg: str = "accurate",
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    across: Any = None,
+) -> Any:
+    if across is not None or (views := _by_channel([y, dy, dx], axes)) is None:
+        return NotImplemented
+    return _SOFTMAX_BACK(alpha, views[0], views[1], beta, views[2], alg)
+
+
+def convolution_forward(x: Array, w: Array, bias: Array | None, y: Array, window: Window) -> Any:
+    if not _suits(x, y, window):
+        return NotImplemented
+    with _written(y) as result:
+        _CONVOLVE(*map(_lifted, (_padded(x, window), _packed(w), result)), _geometry(window))
+    if bias is not None:
+        entrywise(lambda y, b: y + b, y, bias.reshape(-1, *[1] * len(window.size)), out=y)
+    return None
+
+
+def convolution_backward_data(dy: Array, w: Array, dx: Array, window: Window) -> Any:
+    if not _suits(dx, dy, window):
+        return NotImplemented
+    padded, inside, used = _frame(dx, window)
+    _BACK_DATA(*map(_lifted, (padded, _packed(w), _packed(dy))), _geometry(window))
+    if dx[used].shape != dx.shape:
+        fill(dx, 0)
+    return copy(padded[inside], dx[used])
+
+
+def convolution_backward_filter(x: Array, dy: Array, dw: Array, window: Window) -> Any:
+    if not _suits(x, dy, window):
+        return NotImplemented
+    with _written(dw) as result:
+        return _BACK_FILTER(
+            *map(_lifted, (_padded(x, window), result, _packed(dy))), _geometry(window)
+        )
+
+
+def pooling_forward(x: Array, y: Array, window: Window, mode: str) -> Any:
+    """cuDNN finds the maxima again from the input and the output, so those are what is `chosen`."""
+    pads = zip(window.before, window.after, window.size, strict=True)
+    if not _suits(x, y, window) or not all(0 <= low == high < size for low, high, size in pads):
+        return NotImplemented
+    chosen = _lifted(_packed(x)), _lifted(empty(y.shape, y.dtype, "C"))
+    _POOL(*chosen, _geometry(window), mode)
+    copy(chosen[1].reshape(y.shape), y)
+    return chosen
+
+
+def pooling_backward(dy: Array, chosen: Any, dx: Array, window: Window, mode: str) -> Any:
+    if not isinstance(chosen, tuple):
+        return NotImplemented
+    with _written(dx) as result:
+        return _POOL_BACK(*chosen, _lifted(_packed(dy)), _lifted(result), _geometry(window), mode)
+
+
+def _by_channel(arrays: Sequence[Array], axes: Sequence[int]) -> list[Array] | None:
+    first, axes = arrays[0], sorted(axes)
+    if not all(x.flags.c_contiguous for x in arrays):  # a features × samples matrix, perhaps
+        arrays, axes = [x.T for x in arrays], sorted(first.ndim - 1 - axis for axis in axes)
+    is_plain = all(x.flags.c_contiguous and x.dtype == first.dtype for x in arrays)
+    if not (is_plain and _fits(first) and axes and axes[-1] - axes[0] == len(axes) - 1):
+        return None
+    shape = arrays[0].shape
+    return [
+        x.reshape(math.prod(shape[: axes[0]]), -1, math.prod(shape[axes[-1] + 1 :])) for x in arrays
+    ]
+
+
+def _fits(x: Array) -> bool:
+    return x.dtype in (np.float32, np.float64) and 0 < x.size <= _MOST_ENTRIES
+
+
+def _suits(x: Array, y: Array, window: Window) -> bool:
+    is_whole = window.output_extents(x.shape[2:]) == y.shape[2:]
+    return _fits(x) and _fits(y) and is_whole and min(_frame_shape(x, window)) > 0
+
+
+def _symmetric(window: Window) -> list[int]:
+    return [max(min(pair), 0) for pair in zip(window.before, window.after, strict=True)]
+
+
+def _geometry(window: Window) -> Geometry:
+    parts = window.size, _symmetric(window), window.stride, window.dilation
+    neutral = (1, 0, 1, 1) if len(window.size) == 1 else ()
+    return Geometry(*((*neutral[k : k + 1], *part) for k, part in enumerate(parts)))
+
+
+def _frame_shape(x: Array, window: Window) -> tuple[int, ...]:
+    axes = zip(x.shape[2:], window.before, window.after, _symmetric(window), strict=True)
+    return *x.shape[:2], *(n + low + high - 2 * both for n, low, high, both in axes)
+
+
+def _frame(x: Array, window: Window) -> tuple[Array, Any, Any]:
+    """Room for x and the padding that cuDNN cannot add; where x lies in it; and what of x does."""
+    frame, inside, used = empty(_frame_shape(x, window), x.dtype, "C"), [], []
+    for n, room, low, both in zip(
+        x.shape[2:], frame.shape[2:], window.before, _symmetric(window), strict=True
+    ):
+        shift = low - both
+        first = max(shift, 0)
+        stop = max(min(shift + n, room), first)
+        inside.append(slice(first, stop))
+        used.append(slice(first - shift, stop - shift))
+    return frame, (..., *inside), (..., *used)
+
+
+def _padded(x: Array, window: Window) -> Array:
+    if list(window.before) == list(window.after) == _symmetric(window):
+        return _packed(x)
+    frame, inside, used = _frame(x, window)
+    fill(frame, 0)
+    copy(x[used], frame[inside])
+    return frame
+
+
+def _packed(x: Array) -> Array:
+    if x.flags.c_contiguous:
+        return x
+    copy(x, packed := empty(x.shape, x.dtype, "C"))
+    return packed
+
+
+@contextlib.contextmanager
+def _written(y: Array) -> Iterator[Array]:
+    yield (result := y if y.flags.c_contiguous else empty(y.shape, y.dtype, "C"))
+    if result is not y:
+        copy(result, y)
+
+
+def _lifted(x: Array) -> Array:
+    """cuDNN has no windows in one dimension."""
+    return x.reshape(*x.shape[:2], 1, x.shape[2]) if x.ndim == 3 else x

@@ -1,0 +1,66 @@
+"""Two devices, and streams that only note what they are asked to do."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+
+from cupy.arrays import MemoryPointer
+
+__all__ = ["MemoryPointer"]
+
+log, _chosen, _numbers = [], [0], itertools.count()
+runtime = SimpleNamespace(getDeviceCount=lambda: 2, getDeviceProperties=lambda _: {"name": b"none"})
+
+
+class Device:
+    mem_info = 2**30, 2**30
+
+    def __init__(self, number=None):
+        self.id = _chosen[0] if number is None else number
+        self.pci_bus_id = f"0000:0{self.id}:00.0"
+
+    def use(self):
+        _chosen[0] = self.id
+
+
+class Event:
+    done = True
+
+    def __init__(self, disable_timing=False):
+        self.stream = None
+
+    def record(self, stream):
+        self.stream = stream.ptr
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        self.ptr = next(_numbers)
+
+    def __enter__(self):
+        _streams.append(self)
+
+    def __exit__(self, *_):
+        _streams.pop()
+
+    def record(self):
+        (event := Event()).record(self)
+        return event
+
+    def wait_event(self, event):
+        log.append((self.ptr, "waits for", event.stream))
+
+    def synchronize(self):
+        log.append(("host", "waits for", self.ptr))
+
+
+_streams = [Stream()]
+
+
+def get_current_stream():
+    return _streams[-1]
+
+
+def alloc_pinned_memory(nbytes):
+    return np.empty(nbytes, np.uint8).data

@@ -1,0 +1,133 @@
+"""libcudnn's functions as C callbacks, so that their arguments pass through ctypes."""
+
+import ctypes
+import traceback
+from types import SimpleNamespace
+
+import cudnn_math
+import numpy as np
+from cupy.arrays import at
+
+from dnnlib.cudnn.library import DIRECTIONS, SIGNATURES, TYPES, Performance
+
+descriptors, convolutions = {}, []
+
+
+def ints(address, count):
+    return at(address, (count,), np.intc).tolist()
+
+
+def create(place):
+    ctypes.c_void_p.from_address(place).value = key = len(descriptors) + 1
+    descriptors[key] = SimpleNamespace(math=0)
+
+
+def set_tensor(key, dtype, count, dims, strides):
+    assert count >= 4
+    steps = tuple(n * (4, 8)[dtype] for n in ints(strides, count)) if strides else None
+    shape = ints(dims, count)
+    descriptors[key].of = lambda address: at(address, shape, "fd"[dtype], steps)
+
+
+def set_window(key, count, *arrays, **more):
+    vars(descriptors[key]).update(arrays=[ints(array, count) for array in arrays], **more)
+
+
+def store(alpha, result, beta, out):
+    alpha, beta = at(alpha, (), out.dtype), at(beta, (), out.dtype)
+    out[...] = alpha * result + beta * out if beta else alpha * result
+
+
+def tensors(*pairs):
+    return [
+        descriptors[key].of(address) for key, address in zip(pairs[::2], pairs[1::2], strict=True)
+    ]
+
+
+def softmax(context, algorithm, mode, alpha, *rest):
+    axes, compute = (
+        (1,) if mode else (1, 2, 3),
+        cudnn_math.softmax if len(rest) == 5 else cudnn_math.softmax_gradient,
+    )
+    store(alpha, compute(*tensors(*rest[:-3]), axes, algorithm), rest[-3], *tensors(*rest[-2:]))
+
+
+def algorithms(context, a, b, window, c, most, count, found):
+    """The best is not deterministic, and the next needs a workspace."""
+    ctypes.c_int.from_address(count).value = 2
+    (Performance * most).from_address(found)[:2] = (
+        Performance(algo=0),
+        Performance(algo=1, determinism=1),
+    )
+
+
+def workspace(context, a, b, window, c, algorithm, size):
+    ctypes.c_size_t.from_address(size).value = 64
+
+
+def convolution(way):
+    def compute(context, alpha, a, a_at, b, b_at, window, algorithm, room, size, beta, c, c_at):
+        a, b, c = tensors(a, a_at, b, b_at, c, c_at)
+        assert (at(alpha, (), c.dtype), at(beta, (), c.dtype), algorithm, bool(room), size) == (
+            1,
+            0,
+            1,
+            True,
+            64,
+        )
+        operands = {"Forward": (a, b, c), "BackwardData": (c, a, b), "BackwardFilter": (a, c, b)}
+        convolutions.append(settings := descriptors[window])
+        assert settings.mode == 1
+        cudnn_math.convolution(way, *operands[way], *settings.arrays, settings.groups)
+
+    return compute
+
+
+def pooling(context, window, alpha, *rest):
+    *given, out = tensors(*rest[:-3], *rest[-2:])
+    y, dy, x = given if len(given) == 3 else (out, None, *given)
+    store(
+        alpha,
+        cudnn_math.pooling(x, y, dy, *descriptors[window].arrays, descriptors[window].mode),
+        rest[-3],
+        out,
+    )
+
+
+FUNCTIONS = {
+    **{name: create for name in SIGNATURES if name.startswith("Create")},
+    **{name: lambda *_: None for name in SIGNATURES if name.startswith(("Destroy", "SetStream"))},
+    "SetTensorNdDescriptor": set_tensor,
+    "SetFilterNdDescriptor": lambda key, dtype, _, count, dims: set_tensor(
+        key, dtype, count, dims, 0
+    ),
+    "SetConvolutionNdDescriptor": lambda key, n, *a: set_window(key, n, *a[:3], mode=a[3]),
+    "SetConvolutionGroupCount": lambda key, count: setattr(descriptors[key], "groups", count),
+    "SetConvolutionMathType": lambda key, math: setattr(descriptors[key], "math", math),
+    "SetPoolingNdDescriptor": lambda key, mode, _, n, *a: set_window(key, n, *a, mode=mode),
+    **dict.fromkeys(["SoftmaxForward", "SoftmaxBackward"], softmax),
+    **dict.fromkeys(["PoolingForward", "PoolingBackward"], pooling),
+    **{f"GetConvolution{way}Algorithm_v7": algorithms for way in DIRECTIONS},
+    **{f"GetConvolution{way}WorkspaceSize": workspace for way in DIRECTIONS},
+    **{f"Convolution{way}": convolution(way) for way in DIRECTIONS},
+}
+
+
+def _as_c(name):
+    def status(*arguments):
+        try:
+            FUNCTIONS[name](*arguments)
+        except Exception:
+            traceback.print_exc()
+            return 2000
+        return 0
+
+    return ctypes.CFUNCTYPE(ctypes.c_int, *map(TYPES.get, SIGNATURES[name]))(status)
+
+
+LIBRARY = SimpleNamespace(
+    **{f"cudnn{name}": _as_c(name) for name in SIGNATURES},
+    cudnnGetVersion=lambda: 90000,
+    cudnnGetErrorString=lambda status: b"CUDNN_STATUS_BAD_PARAM",
+    _name="a stand-in",
+)

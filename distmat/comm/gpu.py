@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import importlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -158,7 +159,10 @@ def _side_queue() -> device.StreamSyncInfo:
 
 @cache
 def _nccl() -> Any:
-    with contextlib.suppress(ImportError, OSError, RuntimeError):
+    with (
+        contextlib.suppress(ImportError, OSError, RuntimeError),
+        warnings.catch_warnings(action="ignore"),
+    ):
         module = importlib.import_module("cupy.cuda.nccl")
         if getattr(module, "available", True) and module.get_version():
             return module

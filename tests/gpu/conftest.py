@@ -6,7 +6,7 @@ from tests.gpu.support import STANDS_IN
 collect_ignore = ["stand_in", "test_real.py" if STANDS_IN else "test_stand_in.py"]
 
 
-def pytest_collection_finish():
+def pytest_sessionstart():
     try:
         dnnlib.get_backend("cudnn")
     except dnnlib.BackendUnavailable as reason:

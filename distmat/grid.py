@@ -102,6 +102,12 @@ class Grid:
     def __str__(self) -> str:
         return f"{self.height}x{self.width}"
 
+    def _repr_svg_(self) -> str:
+        """A notebook draws the ranks. Nothing is sent."""
+        from distmat.pictures import svg
+
+        return svg(self)
+
     def __repr__(self) -> str:
         return f"Grid({self}, {self.order}-major, rank {self.rank})"
 

@@ -150,6 +150,12 @@ class DistMatrix(NumpyManners):
     def _target(self, dist: Pair, align: Sequence[int] | None, root: int | None) -> Self:
         return type(self)(self.grid, dist, self.dtype, align=align, root=root, backend=self.backend)
 
+    def _repr_svg_(self) -> str:
+        """A notebook draws who owns each entry. Nothing is sent."""
+        from distmat.pictures import svg
+
+        return svg(self)
+
     def __repr__(self) -> str:
         details = [f"{self.height}×{self.width} {self.dtype} {pair_name(self.dist)} on {self.grid}"]
         details += [f"align={self._align}"] if any(self._align) else []

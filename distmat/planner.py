@@ -77,6 +77,12 @@ class Route:
     def _most_words(self, move: Move) -> int:
         return max(move.words(self.shape, rank) for rank in self.source.mesh.ranks)
 
+    def _repr_svg_(self) -> str:
+        """A notebook draws each step. Nothing is sent."""
+        from distmat.pictures import svg
+
+        return svg(self)
+
     def __str__(self) -> str:
         size = "×".join(map(str, self.shape))
         lines = [f"{self.source} → {self.target}, {size}: {self.words} words per rank"]

@@ -276,6 +276,12 @@ class DistTensor:
         arrays = self.local.T, target.interior.T
         return start_adding_back(self.grid.comm, self.shape[::-1], self.layout.T, *arrays, with_own)
 
+    def _repr_svg_(self) -> str:
+        """A notebook draws the blocks and their halos. Nothing is sent."""
+        from distmat.pictures import svg
+
+        return svg(self)
+
     def __repr__(self) -> str:
         return f"DistTensor({'×'.join(map(str, self.shape))} {self.dtype} {self.layout})"
 

@@ -1,0 +1,202 @@
+"""What a picture says, whatever it is drawn with: a title, captioned panels, and a legend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from distmat.blocking import axis_names
+from distmat.grid import Grid
+from distmat.layout import Blocks, Cyclic, Layout, Split
+from distmat.matrix import DistMatrix
+from distmat.mesh import Mesh, dims_name
+from distmat.pictures.ownership import MOST_LINES, MOST_RANKS, Cell, Table, singly, tables
+from distmat.planner import Route
+from distmat.tensor import DistTensor
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One layout. `axes` names the axes, unless they are a matrix's."""
+
+    tables: Sequence[Table]
+    heading: str = ""
+    caption: str = ""
+    axes: tuple[str, ...] = ()
+
+    def label(self, table: Table) -> str:
+        """Which slice of a tensor the table is."""
+        return ", ".join(f"{self.axes[k]} {span(part)}" for k, part in enumerate(table.at))
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    panels: Sequence[Panel]
+    notes: Sequence[str]
+    legend: Panel | None = None
+
+
+Drawable: TypeAlias = DistMatrix | DistTensor | Route | Grid | Figure
+
+
+def figure_of(thing: Drawable) -> Figure:
+    match thing:
+        case Figure():
+            return thing
+        case DistMatrix():
+            return matrix_figure(thing, thing.shape)
+        case DistTensor():
+            return _tensor_figure(thing)
+        case Route():
+            return route_figure(thing)
+        case Grid():
+            return _grid_figure(thing)
+    raise TypeError(
+        f"cannot draw a {type(thing).__name__}; pass a DistMatrix, a DistTensor, a Route or a Grid"
+    )
+
+
+def matrix_figure(matrix: DistMatrix, shape: Sequence[int]) -> Figure:
+    """Of a matrix that lies like this one, but whose shape need not fit in memory."""
+    layout = matrix.layout
+    panel = Panel(tables(layout, shape))
+    notes = [*_notes([panel], shape), *_idle_note(layout)]
+    title = f"{_size(shape)} matrix in {_name(layout)}"
+    return Figure(title, [panel], notes, _legend(matrix.grid.mesh))
+
+
+def _tensor_figure(tensor: DistTensor) -> Figure:
+    layout, shape = tensor.layout, tensor.shape
+    panel = Panel(tables(layout, shape), axes=axis_names(len(shape)))
+    notes = [*_notes([panel], shape), *_idle_note(layout)]
+    return Figure(f"{_size(shape)} tensor: {_name(layout)}", [panel], notes, _legend(layout.mesh))
+
+
+def route_figure(route: Route, grid: Grid | None = None) -> Figure:
+    """A route does not know its grid if it only runs along diagonals."""
+    source, target, shape = route.source, route.target, route.shape
+    axes = () if _is_of_matrix(source) else axis_names(len(shape))
+    panels, total = [Panel(tables(source, shape), "start", _name(source), axes)], 0
+    for number, move in enumerate(route.moves, 1):
+        total += (words := max(move.words(shape, rank) for rank in source.mesh.ranks))
+        where = f"on {move.comm_name}" if move.dims else "(local)"
+        heading = f"{number}. {move.kind} {where}: {_count(words, 'word')}"
+        # The planner drops dimensions of size 1, but the last panel should bear the name asked for.
+        reached = target if number == len(route.moves) else move.target
+        panels.append(Panel(tables(reached, shape), heading, _name(reached), axes))
+    cost = (
+        "A step's words are the entries that its busiest rank receives."
+        if route.moves
+        else "Nothing moves: every entry is in place already."
+    )
+    title = f"{_name(source)} → {_name(target)}, {_size(shape)}: {_count(total, 'word')} per rank"
+    mesh = grid.mesh if grid else target.mesh if "MD" in source.mesh.dims else source.mesh
+    return Figure(title, panels, [*_notes(panels, shape), cost], _legend(mesh))
+
+
+def _grid_figure(grid: Grid) -> Figure:
+    table = _rank_table(grid.mesh, MOST_LINES)
+    notes = ["Each cell is a rank. A column of the grid is an MC communicator, and a row an MR."]
+    title = f"{grid} grid, {grid.order}-major"
+    notes += _corner_note([table], (grid.height, grid.width))
+    return Figure(title, [Panel([table], axes=("row", "column"))], notes)
+
+
+def _rank_table(mesh: Mesh, most: int) -> Table:
+    """The ranks where they stand in the grid, or in one row if the mesh is not a grid."""
+    is_grid = mesh.dims == ("MC", "MR")
+    height, ranks = (mesh.shape[0], mesh.ranks) if is_grid else (1, tuple(sorted(mesh.ranks)))
+    cells = [
+        tuple(Cell((rank,)) for rank in ranks[row::height][:most]) for row in range(height)[:most]
+    ]
+    return Table((), singly(len(cells)), singly(len(cells[0])), cells)
+
+
+def _legend(mesh: Mesh) -> Panel:
+    is_grid = mesh.dims == ("MC", "MR")
+    table = _rank_table(mesh, 8 if is_grid else MOST_LINES)
+    heading = f"{mesh.shape[0]}x{mesh.shape[1]} grid" if is_grid else "ranks"
+    is_whole = len(table.rows) * len(table.cols) == len(mesh.ranks)
+    return Panel([table], heading if is_whole else f"{heading} (the first)")
+
+
+def _notes(panels: Sequence[Panel], shape: Sequence[int]) -> Iterator[str]:
+    """How to read the marks that these panels use, and no others."""
+    drawn = [table for panel in panels for table in panel.tables]
+    if not drawn:
+        yield "There are no entries."
+        return
+    cells = {cell for table in drawn for cell in {c for row in table.cells for c in row}}
+    yield "Each cell shows the rank that owns the entry."
+    if names := panels[0].axes:
+        down = f"{names[-2]} runs down, and " if len(names) > 1 else ""
+        yield f"{down}{names[-1]} runs across.".capitalize()
+    if any(len(cell.owners) > cell.terms for cell in cells):
+        yield "Several ranks in a cell: each holds a copy."
+    if any(cell.terms > 1 for cell in cells):
+        yield "Ranks joined by + hold partial sums, which add up to the entry."
+    if any(cell.halo for cell in cells):
+        yield "Ranks in brackets keep a copy in their halo."
+    if (most := max(max(len(cell.owners), len(cell.halo)) for cell in cells)) > MOST_RANKS:
+        yield f"… shortens a list of up to {most:,} ranks."
+    yield from dict.fromkeys(note for panel in panels for note in _corner_note(panel.tables, shape))
+
+
+def _corner_note(drawn: Sequence[Table], shape: Sequence[int]) -> Iterator[str]:
+    rows, cols = drawn[0].rows[-1].stop, drawn[0].cols[-1].stop
+    if (corner := (rows, cols)[-len(shape) :]) != tuple(shape[-2:]):
+        yield f"Only the top-left {_size(corner)} corner of {_size(shape[-2:])} is drawn."
+    if sum(math.prod(map(len, table.at)) for table in drawn) < math.prod(shape[:-2]):
+        yield f"Only the first {len(drawn)} slices are drawn."
+
+
+def _idle_note(layout: Layout) -> Iterator[str]:
+    if idle := [rank for rank in sorted(layout.mesh.ranks) if not layout.participates(rank)]:
+        which = ", ".join(map(str, idle)) if len(idle) <= MOST_RANKS else _count(len(idle), "rank")
+        yield f"Off the root, and so holding nothing: {which}."
+
+
+def _is_of_matrix(layout: Layout) -> bool:
+    return len(layout.axes) == 2 and layout.mesh.dims[0] in ("MC", "MD")
+
+
+def _name(layout: Layout) -> str:
+    """Elemental's name for a matrix's layout, and the blocks of a tensor's."""
+    mesh, splits = layout.mesh, layout.axes
+    if any(isinstance(split, Blocks) for split in splits):
+        parts = [
+            f"{name} split {mesh.size(split.dims)} ways{_halo(split)}"
+            for name, split in zip(axis_names(len(splits)), splits, strict=True)
+            if mesh.size(split.dims) > 1
+        ]
+        name = ", ".join(parts) or "one block"
+    else:
+        is_circ = bool(layout.root) and not layout.split_dims and "MD" not in mesh.dims
+        name = f"[{','.join('CIRC' if is_circ else dims_name(split.dims) for split in splits)}]"
+        if any(align := [split.align for split in splits if isinstance(split, Cyclic)]):
+            name += f" align {','.join(map(str, align))}"
+    if layout.root:
+        holder = next(filter(layout.participates, mesh.ranks))
+        name += f" root {mesh.index(holder, tuple(dim for dim, _ in layout.root))}"
+    return name + (f" partial over {dims_name(layout.partial)}" if layout.partial else "")
+
+
+def _halo(split: Split) -> str:
+    before, after = split.halo if isinstance(split, Blocks) else (0, 0)
+    width = str(before) if before == after else f"{before},{after}"
+    return f" (halo {width})" if before or after else ""
+
+
+def span(indices: range) -> str:
+    return str(indices[0]) if len(indices) == 1 else f"{indices[0]}–{indices[-1]}"
+
+
+def _size(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,62 @@
+"""Draws the course's pictures: `python docs/course/draw.py`."""
+
+from pathlib import Path
+
+from distmat import MC, MR, STAR, VC, Communicator, DistMatrix, DistTensor, Grid, simulate
+from distmat.pictures import svg
+
+FOLDER = Path(__file__).parent / "pictures"
+
+
+def on_six_ranks(comm: Communicator) -> dict[str, str]:
+    grid = Grid(comm, height=2)
+
+    def matrix(pair, shape=(5, 7), **options):
+        return DistMatrix(grid, pair, shape=shape, backend="numpy", **options)
+
+    return {
+        "grid": svg(grid),
+        "mc-mr": svg(matrix((MC, MR))),
+        "star-vc": svg(matrix((STAR, VC))),
+        "mc-star": svg(matrix((MC, STAR))),
+        "aligned": svg(matrix((MC, MR), align=(1, 2))),
+        "star-mr": svg(matrix((STAR, MR), (1, 7))),
+        "route": svg(matrix((MC, MR), (4, 6)).route((MC, STAR))),
+        "panel-a": svg(matrix((MC, STAR), (6, 2)), "A panel of A, as [MC,STAR]"),
+        "panel-b": svg(matrix((STAR, MR), (2, 6)), "A panel of B, as [STAR,MR]"),
+    }
+
+
+def on_four_ranks(comm: Communicator) -> dict[str, str]:
+    grid = Grid(comm, height=4)
+    by_sample, by_feature = (
+        DistMatrix(grid, pair, shape=(8, 8), backend="numpy") for pair in [(STAR, VC), (MC, MR)]
+    )
+    image = DistTensor(grid, (1, 1, 8, 8), {"height": 2, "width": 2}, halo=1, backend="numpy")
+    return {
+        "data-parallel": svg(by_sample, "Data-parallel: features × samples in [STAR,VC]"),
+        "model-parallel": svg(by_feature, "Model-parallel: features × samples in [MC,MR]"),
+        "halos": svg(image),
+    }
+
+
+def on_two_ranks(comm: Communicator) -> dict[str, str]:
+    grid = Grid(comm)
+    return {
+        name: svg(DistTensor(grid, (1, 6, 8), {axis: 2}, backend="numpy"), f"Split by {name}")
+        for name, axis in [("tokens", "channel"), ("features", "width")]
+    }
+
+
+def pictures() -> dict[str, str]:
+    """The text of each picture, by its file's name."""
+    jobs = [(6, on_six_ranks), (4, on_four_ranks), (2, on_two_ranks)]
+    return {
+        f"{name}.svg": text for ranks, job in jobs for name, text in simulate(ranks, job)[0].items()
+    }
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, text in pictures().items():
+        (FOLDER / name).write_text(text, encoding="utf-8")

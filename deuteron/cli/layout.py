@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--align", metavar="A,B", help="the alignments, which place entry (0, 0) (default: 0,0)")
     add("--root", type=int, help="the rank that holds CIRC, or the diagonal that holds MD")
     add("--to", metavar="DIST", help="draw each step of the route to this distribution")
-    add("--to-align", metavar="A,B", help="its alignments (default: whatever costs least)")
+    add("--to-align", metavar="A,B", help="its alignments (default: follow the source)")
     add("--svg", metavar="FILE", help="write the picture to this file")
     add(
         "--color",

@@ -13,7 +13,7 @@ from distmat.layout import Blocks, Cyclic, Layout, Split
 from distmat.matrix import DistMatrix
 from distmat.mesh import Mesh, dims_name
 from distmat.pictures.ownership import MOST_LINES, MOST_RANKS, Cell, Table, singly, tables
-from distmat.planner import Route
+from distmat.planner import Move, Route
 from distmat.tensor import DistTensor
 
 
@@ -80,16 +80,16 @@ def route_figure(route: Route, grid: Grid | None = None) -> Figure:
     source, target, shape = route.source, route.target, route.shape
     axes = () if _is_of_matrix(source) else axis_names(len(shape))
     panels, total = [Panel(tables(source, shape), "start", _name(source), axes)], 0
-    for number, move in enumerate(route.moves, 1):
+    moves = [move for move in route.moves if not _is_idle(move)]
+    for number, move in enumerate(moves, 1):
         total += (words := max(move.words(shape, rank) for rank in source.mesh.ranks))
-        where = f"on {move.comm_name}" if move.dims else "(local)"
-        heading = f"{number}. {move.kind} {where}: {_count(words, 'word')}"
+        heading = f"{number}. {_collective(move)}: {_count(words, 'word')}"
         # The planner drops dimensions of size 1, but the last panel should bear the name asked for.
-        reached = target if number == len(route.moves) else move.target
+        reached = target if number == len(moves) else move.target
         panels.append(Panel(tables(reached, shape), heading, _name(reached), axes))
     cost = (
         "A step's words are the entries that its busiest rank receives."
-        if route.moves
+        if moves
         else "Nothing moves: every entry is in place already."
     )
     title = f"{_name(source)} → {_name(target)}, {_size(shape)}: {_count(total, 'word')} per rank"
@@ -97,30 +97,40 @@ def route_figure(route: Route, grid: Grid | None = None) -> Figure:
     return Figure(title, panels, [*_notes(panels, shape), cost], _legend(mesh))
 
 
+def _is_idle(move: Move) -> bool:
+    """On a grid with one diagonal, a route to MD ends by gathering among one rank."""
+    return move.kind == "all-gather" and move.source.mesh.size(move.dims) == 1
+
+
+def _collective(move: Move) -> str:
+    if move.kind == "general":
+        return "all-to-all on all ranks"
+    return f"{move.kind} on {move.comm_name}" if move.dims else f"{move.kind} (local)"
+
+
 def _grid_figure(grid: Grid) -> Figure:
     table = _rank_table(grid.mesh, MOST_LINES)
     notes = ["Each cell is a rank. A column of the grid is an MC communicator, and a row an MR."]
-    title = f"{grid} grid, {grid.order}-major"
+    title = f"{_size(grid.mesh.shape)} grid, {grid.order}-major"
     notes += _corner_note([table], (grid.height, grid.width))
     return Figure(title, [Panel([table], axes=("row", "column"))], notes)
 
 
 def _rank_table(mesh: Mesh, most: int) -> Table:
-    """The ranks where they stand in the grid, or in one row if the mesh is not a grid."""
-    is_grid = mesh.dims == ("MC", "MR")
-    height, ranks = (mesh.shape[0], mesh.ranks) if is_grid else (1, tuple(sorted(mesh.ranks)))
+    """The ranks where they stand in the grid."""
+    height, ranks = mesh.shape[0], mesh.ranks
     cells = [
         tuple(Cell((rank,)) for rank in ranks[row::height][:most]) for row in range(height)[:most]
     ]
     return Table((), singly(len(cells)), singly(len(cells[0])), cells)
 
 
-def _legend(mesh: Mesh) -> Panel:
-    is_grid = mesh.dims == ("MC", "MR")
-    table = _rank_table(mesh, 8 if is_grid else MOST_LINES)
-    heading = f"{mesh.shape[0]}x{mesh.shape[1]} grid" if is_grid else "ranks"
+def _legend(mesh: Mesh) -> Panel | None:
+    if mesh.dims != ("MC", "MR"):
+        return None
+    table, heading = _rank_table(mesh, 6), f"{_size(mesh.shape)} grid"
     is_whole = len(table.rows) * len(table.cols) == len(mesh.ranks)
-    return Panel([table], heading if is_whole else f"{heading} (the first)")
+    return Panel([table], heading if is_whole else f"{heading} (corner)")
 
 
 def _notes(panels: Sequence[Panel], shape: Sequence[int]) -> Iterator[str]:

@@ -15,6 +15,7 @@ MOST_LINES = 16  # rows, and columns, of a table
 MOST_TABLES = 8
 MOST_RANKS = 16  # named in one cell
 MOST_MARKS = 2048  # rank numbers in all tables of an array, if that leaves 4 rows and columns
+MOST_LETTERS = 96  # of owners in one row of a table, if that leaves 4 columns
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,10 @@ def tables(layout: Layout, shape: Sequence[int]) -> list[Table]:
 
     runs = [_runs(*axis) for axis in zip(splits, shape, counts, strict=True)]
     leading = list(itertools.islice(itertools.product(*runs[:-2]), MOST_TABLES))
-    marks = len(leading) * len(cell_at(*(axis[0] for axis in runs)).owner_marks())
-    most = min(max(math.isqrt(MOST_MARKS // marks), 4), MOST_LINES)
+    marks = cell_at(*(axis[0] for axis in runs)).owner_marks()
+    by_marks = math.isqrt(MOST_MARKS // (len(leading) * len(marks)))
+    by_letters = MOST_LETTERS // sum(len(label) + 1 for _, label in marks)
+    most = min(max(min(by_marks, by_letters), 4), MOST_LINES)
     # The corner of a large array in blocks would show rank 0 alone, so its lines are whole runs.
     in_blocks = any(isinstance(split, Blocks) for split in splits)
     rows, cols = (

@@ -17,7 +17,7 @@ def text(thing: Drawable, color: bool = False) -> str:
     figure = figure_of(thing)
     lines = [figure.title]
     for panel in figure.panels:
-        lines += ["", f"{panel.heading} → {panel.caption}"] if panel.heading else []
+        lines += ["", panel.heading, panel.caption] if panel.heading else []
         for table in panel.tables:
             lines += [] if panel.heading and table is panel.tables[0] else [""]
             lines += _table(table, panel, color)
@@ -65,7 +65,7 @@ def _joined(marks: Sequence[tuple[int | None, str]], color: bool) -> str:
         return f"\x1b[38;5;16;48;5;{xterm_colour(rank)}m{label}\x1b[0m"
 
     return "".join(
-        painted(rank, label if k == 0 or label.startswith("+") else f",{label}")
+        "," * (k > 0 and not label.startswith("+")) + painted(rank, label)
         for k, (rank, label) in enumerate(marks)
     )
 

@@ -13,7 +13,8 @@ from distmat.pictures.figure import Drawable, Panel, figure_of, span
 from distmat.pictures.ownership import Cell, Table
 from distmat.pictures.palette import colour
 
-_PAGE_WIDTH, _MARGIN, _GAP = 860, 16, 3
+_PAGE_WIDTH, _MARGIN = 860, 16
+_GAP, _WIDE_GAP = 3, 7  # between cells; those of several colours need more to read as one
 _CELL, _CHIP, _HALO = 26, 16, 13  # least heights: of a cell, a rank within it, a rank in its halo
 _GREY = ' fill="#555"'
 
@@ -47,13 +48,17 @@ def svg(thing: Drawable, title: str | None = None) -> str:
     """Who holds each entry of a matrix, a tensor or each step of a route; or a grid's ranks."""
     figure, stamps = figure_of(thing), _Stamps()
     body = _flow((_panel(panel, stamps) for panel in figure.panels), 28)
-    width = max(body.width, 460)
     heading = _printable(figure.title if title is None else title)
     key = [_panel(figure.legend, stamps)] if figure.legend else []
-    notes = _column((_words(note, 12, max(width - 130, 400), _GREY) for note in figure.notes), 0)
+    if len(figure.panels) == 1 and body.width <= _PAGE_WIDTH // 2:
+        body = _flow([body, _column([*key, _notes(figure.notes, 260)], 12)], 32)
+    else:
+        below = _flow([*key, _notes(figure.notes, max(body.width - 220, 460))], 20)
+        body = _column([body, below], 14)
+    width = max(body.width, 460)
     top = [_words(heading, 15, max(width, 620), ' font-weight="bold"')]
     top += [] if title is None else [_words(figure.title, 12, width, _GREY)]
-    page = _column([_column(top, 2), body, _flow([*key, notes], 20)], 14)
+    page = _column([_column(top, 2), body], 14)
     size = page.width + 2 * _MARGIN, page.height + 2 * _MARGIN
     return "\n".join(
         [
@@ -68,6 +73,10 @@ def svg(thing: Drawable, title: str | None = None) -> str:
             "</svg>\n",
         ]
     )
+
+
+def _notes(notes: Iterable[str], width: int) -> _Box:
+    return _column((_words(note, 12, width, _GREY) for note in notes), 3)
 
 
 def _panel(panel: Panel, stamps: _Stamps) -> _Box:
@@ -86,11 +95,13 @@ def _table(table: Table, stamps: _Stamps) -> _Box:
     across, down = ([span(part) for part in axis] for axis in (table.cols, table.rows))
     owners = [_chip_room(cell.owner_marks(), 11, _CHIP) for cell in cells]
     halos = [_chip_room(_bracketed(cell), 9, _HALO) for cell in cells]
-    width = max(_CELL, *(w for w, _ in owners + halos), *(_length(label, 9) for label in across))
+    widest_label = max(_length(label, 9) for label in across) + 4
+    width = max(_CELL, widest_label, *(w for w, _ in owners + halos))
     height = max(_CELL, max(h for _, h in owners) + max(h for _, h in halos) + 2)
     left, top = max(_length(label, 9) for label in down) + 4, 13
-    xs = [left + k * (width + _GAP) for k in range(len(across))]
-    ys = [top + k * (height + _GAP) for k in range(len(down))]
+    gap = _WIDE_GAP if any(len(cell.owners) > 1 for cell in cells) else _GAP
+    xs = [left + k * (width + gap) for k in range(len(across))]
+    ys = [top + k * (height + gap) for k in range(len(down))]
 
     labels = [_text(x + width // 2, 9, label) for x, label in zip(xs, across, strict=True)]
     labels += [
@@ -111,9 +122,9 @@ def _cell(cell: Cell, width: int, height: int) -> str:
     strip = _chip_room(halo, 9, _HALO)[1]
     markup = _chips(owners, width, 0, height - strip, 13 if len(owners) == 1 else 11)
     markup += _chips(halo, width, height - strip, strip, 9)
-    if cell.terms > 1:
-        dashes = 'fill="none" stroke="#111" stroke-dasharray="3 2"'
-        markup += f'<rect x=".5" y=".5" width="{width - 1}" height="{height - 1}" {dashes}/>'
+    if len(owners) + len(halo) > 1:
+        line = 'fill="none" stroke="#333"' + ' stroke-dasharray="3 2"' * (cell.terms > 1)
+        markup += f'<rect x=".5" y=".5" width="{width - 1}" height="{height - 1}" {line}/>'
     return markup
 
 
@@ -134,7 +145,7 @@ def _chip_room(marks: Sequence[tuple[int | None, str]], size: int, height: int) 
         return 0, 0
     lines = _chip_lines(len(marks))
     longest = max(_length(label, size) for _, label in marks)
-    return math.ceil(len(marks) / lines) * (longest + size - 6), lines * height
+    return math.ceil(len(marks) / lines) * (longest + size - 3), lines * height
 
 
 def _chips(

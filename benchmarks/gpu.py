@@ -101,7 +101,8 @@ def kernels(torch, device, shape):
             calls[backend]()
             evidence[backend] = to_host(result.local).T[::37]
         check_agreement(evidence, 1e-3)
-        calls |= {"PyTorch": theirs, "copy": lambda: spare.local.__setitem__(..., x.local)}
+        # CuPy copies by memcpy only in C order.
+        calls |= {"PyTorch": theirs, "copy": lambda: spare.local.T.__setitem__(..., x.local.T)}
         show(f"{title}, {shape[0]}×{shape[1]}", seconds := medians(calls, 20))
         for backend in [name for name in calls if name.startswith("cud")]:
             share = seconds["copy"] * streams / 2 / seconds[backend]

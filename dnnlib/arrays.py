@@ -9,7 +9,7 @@ import numpy as np
 
 from dnnlib.backend import Backend
 from dnnlib.maps import entrywise
-from dnnlib.placeholder import Array, is_array
+from dnnlib.placeholder import Array, is_array, is_gpu_array
 from dnnlib.primitive import kernel
 
 _ARITHMETIC = {np.add, np.subtract, np.multiply, np.divide, np.negative, np.maximum, np.minimum}
@@ -33,7 +33,11 @@ def apply_ufunc(
 def _ufunc(ufunc: np.ufunc, operands: Sequence[Any], outputs: Sequence[Array]) -> None:
     # A warning would come only on the ranks that hold the entry, and may be set to raise.
     with np.errstate(all="ignore"):
-        ufunc(*operands, out=tuple(outputs))
+        if len(outputs) == 1 or not is_gpu_array(outputs[0]):
+            ufunc(*operands, out=tuple(outputs))
+        else:  # CuPy takes only one `out`
+            for output, result in zip(outputs, ufunc(*operands), strict=True):
+                output[...] = result
 
 
 @kernel(writes="target")

@@ -14,6 +14,7 @@ from deuteron.data.mini_batch import MiniBatch
 from deuteron.data.shuffle import Shuffle
 from deuteron.data.streaming import Streamed, Windows, as_streamed
 from deuteron.engine.feed import by_position, field_shape
+from dnnlib.placeholder import is_gpu_array
 from layers.naming import blaming
 from operators.arguments import unknown
 
@@ -67,7 +68,9 @@ class Split:
         self, start: int, size: int, shuffle_key: tuple[int, ...] | None
     ) -> Generator[MiniBatch]:
         """Those of a pass, from the place `start` on. Each one can start reading the next."""
-        firsts, looks_ahead = range(start, self._size, size), True
+        firsts = range(start, self._size, size)
+        # Another thread would work on another GPU's stream.
+        looks_ahead = not any(map(is_gpu_array, self.fields.values()))
         made = (self.batch(first, min(first + size, self._size), shuffle_key) for first in firsts)
         batch = next(made, None)
         try:

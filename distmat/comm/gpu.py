@@ -56,12 +56,13 @@ def staged(bind: Callable[[Array, Array], Binding], send: Array, recv: Array) ->
     def download() -> None:
         if send.size:
             send.get(out=outgoing)
-        device.current_queue().synchronize()  # the last upload has left its buffer, too
+        device.current_queue().synchronize()
 
     def upload(wait: Task) -> None:
         wait()
         if recv.size:
             recv.set(incoming)
+            device.current_queue().synchronize()  # before the pool can lend that buffer again
 
     return _after(
         download, Binding(partial(upload, on_host.run), lambda: partial(upload, on_host.start()))
@@ -109,7 +110,7 @@ class Nccl:
             for call in calls:
                 call()
             self._nccl.groupEnd()
-            follow(done := queue.stream.record())
+            follow(device.Marker(done := queue.stream.record()))
             return partial(computing.stream.wait_event, done)
 
         return Binding(lambda: start()(), start)

@@ -86,6 +86,18 @@ class StreamSyncInfo(SyncInfo):
         return stream
 
 
+class Marker:
+    """An event that another thread may ask about. That one would otherwise open GPU 0."""
+
+    def __init__(self, event: Any) -> None:
+        self._event, self._gpu = event, cupy.cuda.Device()
+
+    @property
+    def done(self) -> bool:
+        self._gpu.use()
+        return bool(self._event.done)
+
+
 _queues: dict[int, StreamSyncInfo] = {}
 
 

@@ -13,8 +13,12 @@ from cupy.kernels import RawKernel, nvrtc
 
 import deuteron as lbann
 import dnnlib
+from distmat import DistMatrix, Grid
+from distmat.comm import gpu
+from distmat.comm.collective import Binding
 from dnnlib import convolution, cudnn
-from dnnlib.cuda.device import StreamSyncInfo
+from dnnlib.cuda.device import Marker, StreamSyncInfo
+from dnnlib.cudnn import lowerings
 from dnnlib.window import Window
 from tests.gpu import test_kernels
 from tests.gpu.test_models import perceptron, transformer, volumes
@@ -103,3 +107,31 @@ def test_without_cudnn_the_cuda_backend_serves():
     done = jobs.call([sys.executable, "-c", code], env={"DEUTERON_CUDNN_LIBRARY": "libgone.so"})
     assert done.stdout == "cuda\n"
     assert "cuDNN 9 does not load (libgone.so" in done.stderr
+
+
+def test_a_staged_result_has_left_its_pinned_buffer_before_that_is_given_up():
+    x = cupy.asarray(np.ones(3))
+    staged = gpu.staged(lambda send, recv: Binding(cupy.cuda.log.clear, None), x, x)
+    staged.run()
+    assert cupy.cuda.log == [("host", "waits for", cupy.cuda.get_current_stream().ptr)]
+
+
+def test_the_watchdog_asks_about_an_event_on_that_events_gpu():
+    marker, own = Marker(cupy.cuda.Event()), cupy.cuda.Device().id
+    cupy.cuda.Device(1 - own).use()
+    assert marker.done
+    assert cupy.cuda.Device().id == own
+
+
+def test_a_ufunc_may_have_two_results():
+    x = np.arange(6.0).reshape(2, 3) / 4
+    parts = np.modf(DistMatrix.from_numpy(x, Grid(), backend="cuda"))
+    np.testing.assert_array_equal([part.to_numpy() for part in parts], np.modf(x))
+
+
+@pytest.mark.parametrize(("dilation", "dtype"), [(2, "float32"), (1, "float64")])
+def test_cudnn_is_not_asked_for_adjoints_that_it_may_have_only_with_atomics(dilation, dtype):
+    x = cupy.asarray(np.ones((1, 1, 1, 1, 1), dtype))
+    window = Window((1,) * 3, (1,) * 3, (dilation,) * 3, (0,) * 3, (0,) * 3)
+    for adjoint in lowerings.convolution_backward_data, lowerings.convolution_backward_filter:
+        assert adjoint(x, x, x, window) is NotImplemented

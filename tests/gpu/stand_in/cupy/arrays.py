@@ -112,6 +112,8 @@ class ndarray:
     def __array_ufunc__(self, ufunc, method, *inputs, out=None, **options):
         if method not in ("__call__", "at") and ufunc is not np.add:
             return NotImplemented
+        if out and len(out) != 1:
+            raise ValueError("CuPy takes exactly one out")
         options |= {"out": unwrapped(out)} if out else {}
         with np.errstate(all="ignore"):
             result = getattr(ufunc, method)(*unwrapped(inputs), **options)

@@ -18,7 +18,7 @@ def problem(batch, d, h):
     return weights, *rng.standard_normal((2, batch, d), np.float32)
 
 
-def deuteron_step(size, layout="model_parallel", backend=None):
+def deuteron_model(size, layout="model_parallel", backend=None):
     import deuteron as lbann
 
     weights, x, target = problem(*size)
@@ -32,6 +32,11 @@ def deuteron_step(size, layout="model_parallel", backend=None):
     dims = {field: array.shape[1:] for field, array in batch.items()}
     model.setup(len(x), dims, lbann.Adam(learn_rate=RATE), backend=backend)
     model.set_weights(dict(zip(model.get_weights(), weights, strict=True)))
+    return model, batch
+
+
+def deuteron_step(**options):
+    model, batch = deuteron_model(**options)
     return stepping(lambda: model.train_step(batch))
 
 

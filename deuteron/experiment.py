@@ -28,6 +28,7 @@ from distmat.comm.verdict import failing_together
 from distmat.comm.world import is_in_job
 from dnnlib import Backend
 from layers import Layer
+from layers.layer import Dims
 from layers.naming import as_list
 from layers.tensors import gathered
 from operators.arguments import checked_count
@@ -138,8 +139,7 @@ class _Job:
         afresh: bool = False,
     ) -> None:
         batch_size = min(self.trainer.mini_batch_size, max(map(len, splits.values())))
-        dims = {field: d for split in reversed(splits.values()) for field, d in split.dims.items()}
-        model.revive(dims)
+        model.revive(dims := dims_of(splits))
         if not model.is_set_up:
             settings = self.grid, as_dtype(self.dtype), self._seed(model), self.backend
             model.setup(batch_size, dims, optimizer, *settings)
@@ -168,7 +168,7 @@ class _Training(_Job):
         epochs = checked_count("epochs", model.epochs, least=0)
         with UsersModules() as modules:
             with failing_together(self.grid.comm if isinstance(self.grid, Grid) else world()):
-                splits = self._splits(modules, model)
+                splits = open_splits(self.data, modules, model, self._seed(model))
                 metrics = {
                     metric.name: modules.function(metric.module_dir, metric.module, metric.function)
                     for metric in model.metrics
@@ -185,12 +185,20 @@ class _Training(_Job):
             self._prepare(model, splits, self.optimizer)
             Run(self.trainer, model, splits, metrics).execute(epochs)
 
-    def _splits(self, modules: UsersModules, model: Model) -> dict[Mode, Split]:
-        if not hasattr(self.data, "DESCRIPTOR"):
-            return as_splits(self.data, model.data_info)
-        from deuteron.data.readers import open_readers
 
-        return open_readers(self.data, modules, self._seed(model))
+def open_splits(data: Any, modules: UsersModules, model: Model, seed: int) -> dict[Mode, Split]:
+    """Of LBANN's reader message, or of a mapping from each part to its fields."""
+    if not hasattr(data, "DESCRIPTOR"):
+        return as_splits(data, model.data_info)
+    from deuteron.data.readers import open_readers
+
+    return open_readers(data, modules, seed)
+
+
+def dims_of(splits: Mapping[Mode, Split]) -> dict[str, Dims]:
+    return {
+        field: d for split in reversed(list(splits.values())) for field, d in split.dims.items()
+    }
 
 
 @dataclass

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -34,6 +35,9 @@ from layers.tensors import gathered
 from operators import Operator
 from operators.arguments import Argument, checked_count
 from operators.datatype import as_dtype
+
+if TYPE_CHECKING:
+    from deuteron.explanation import Explanation
 
 DEFAULT_SEED = 42
 
@@ -159,24 +163,14 @@ class Model:
         one_dtype: bool = False,
     ) -> Session:
         """A session of this model, which the model itself does not take up."""
-        refuse_amp(self.amp)
         if grid is not None and not isinstance(grid, Grid):
             raise TypeError(f"grid must be a distmat.Grid, such as Grid(height=2), not {grid!r}")
         grid = grid or Grid.tall()
         with failing_together(grid.comm):
-            batch_size = checked_count("batch_size", batch_size, least=1)
-            micro = self.micro_batch_size
-            micro = None if micro is None else checked_count("micro_batch_size", micro, least=1)
+            batch_size, micro = self._checked_sizes(batch_size)
             seed = checked_count("seed", seed, least=None) % 2**63
-            dims = {
-                field: Argument(f"input_dims[{field!r}]", int, repeated=True).convert(value) or (1,)
-                for field, value in (input_dims or {}).items()
-            }
-            objective = ObjectiveFunction(self.objective_function)
-            with dnnlib.using(backend := dnnlib.get_backend(backend)):
-                network = Network(
-                    self.layers, objective, self.metrics, dims, grid, as_dtype(dtype), one_dtype
-                )
+            backend = dnnlib.get_backend(backend)
+            network = self._new_network(input_dims, grid, dtype, backend, one_dtype)
             hooks = [type(c).__name__ for c in self.callbacks if any(recorded_hooks([c]))]
         require_same_model(
             network,
@@ -190,10 +184,65 @@ class Model:
         memory.check_weights(network, optimizer, backend.device)
         with failing_together(grid.comm):
             session = Session(network, batch_size, seed, backend, micro)
+            session.initialize_weights()
             session.set_optimizer(optimizer)
             session.set_hooks(recorded_hooks(self.callbacks))
         memory.check_step(session, batch_size)
         return session
+
+    def _checked_sizes(self, batch_size: int) -> tuple[int, int | None]:
+        micro = self.micro_batch_size
+        return (
+            checked_count("batch_size", batch_size, least=1),
+            None if micro is None else checked_count("micro_batch_size", micro, least=1),
+        )
+
+    def _new_network(
+        self,
+        input_dims: Mapping[str, int | Iterable[int]] | None,
+        grid: Grid,
+        dtype: DTypeLike,
+        backend: Backend,
+        one_dtype: bool = False,
+    ) -> Network:
+        refuse_amp(self.amp)
+        dims = {
+            field: Argument(f"input_dims[{field!r}]", int, repeated=True).convert(value) or (1,)
+            for field, value in (input_dims or {}).items()
+        }
+        graph = self.layers, ObjectiveFunction(self.objective_function), self.metrics
+        with dnnlib.using(backend):
+            return Network(*graph, dims, grid, as_dtype(dtype), one_dtype)
+
+    def explain(
+        self,
+        batch_size: int | None = None,
+        input_dims: Mapping[str, int | Iterable[int]] | None = None,
+        optimizer: Optimizer | None = None,
+        grid: Grid | tuple[int, int] | int | None = None,
+        dtype: DTypeLike | None = None,
+        backend: str | Backend | None = None,
+        rank: int | None = None,
+    ) -> Explanation:
+        """What one training step costs a rank, on any grid. Nothing is run, sent or allocated.
+
+        `grid` may be (rows, columns) or a number of ranks, and need not exist. `rank` is 0, which
+        has the largest shards, or for a Grid this rank. What is left out is as at `setup`.
+        """
+        from deuteron.explanation.planning import Planner, planned_grid
+
+        if (old := self._session) is not None:
+            batch_size = old.batch_size if batch_size is None else batch_size
+            input_dims = {**old.network.input_dims, **(input_dims or {})}
+            optimizer, backend = optimizer or old.optimizer, backend or old.backend
+            grid = old.network.grid if grid is None else grid
+            dtype = as_dtype(dtype, old.network.dtype)
+        if batch_size is None:
+            raise TypeError("the model is not set up, so explain needs a batch_size")
+        sizes, backend = self._checked_sizes(batch_size), dnnlib.get_backend(backend)
+        network = partial(self._new_network, input_dims, dtype=as_dtype(dtype), backend=backend)
+        planner = Planner(network, *sizes, optimizer, recorded_hooks(self.callbacks), backend)
+        return planner.explain(planned_grid(grid, rank))
 
     def put_away(self, revive: Callable[[Model, Mapping[str, Dims]], None]) -> None:
         """Drop the session. `revive` makes it again, once the next run knows its data's dims."""

@@ -23,6 +23,10 @@ Halo: TypeAlias = int | Sequence[int | tuple[int, int]]
 """One width for all spatial axes, or for each axis a width or a pair (before, after)."""
 
 
+class UnfitGrid(ValueError):
+    """The groups that were asked for do not divide the ranks."""
+
+
 def axis_names(ndim: int) -> tuple[str, ...]:
     """Samples, channels, and then depth, height and width, counted from the end."""
     spatial = [f"axis{k}" for k in range(2, ndim - 3)] + list(AXES[2:])
@@ -33,7 +37,7 @@ def block_mesh(num_ranks: int, groups: Mapping[str, int]) -> Mesh:
     """Ranks that are left over go to the samples. The last axis runs fastest, as in distconv."""
     if num_ranks % (needed := math.prod(groups.values())):
         asked = " × ".join(f"{count} {name}" for name, count in groups.items() if count > 1)
-        raise ValueError(
+        raise UnfitGrid(
             f"{asked} groups do not fit {num_ranks} rank(s); use {needed}, {2 * needed} or another "
             f"multiple of {needed} ranks, or groups whose product is one of "
             f"{', '.join(map(str, divisors(num_ranks)))}"

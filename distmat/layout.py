@@ -17,6 +17,8 @@ from distmat.mesh import Dims, Mesh, dims_name
 Box: TypeAlias = tuple[range, ...]
 """Global indices along each axis."""
 
+NO_ENTRIES = slice(0, 0)
+
 
 @dataclass(frozen=True)
 class Cyclic:
@@ -133,6 +135,19 @@ class Layout:
         """The entries of `rank`'s local array: its own, and their halo."""
         return tuple(split.stored(*place) for split, place in self._places(shape, rank))
 
+    def along_axes(
+        self, shape: Sequence[int], ranks: Sequence[int], with_halo: bool
+    ) -> list[list[range]]:
+        """`owned` or `stored` for many ranks at once: for each axis, the range of each rank."""
+        absent = {rank for rank in ranks if not self.participates(rank)} if self.root else ()
+        columns = []
+        for split, extent in zip(self.axes, shape, strict=True):
+            part, count = split.stored if with_halo else split.owned, self.mesh.size(split.dims)
+            places = self.mesh.indices(split.dims)
+            parts = {k: part(extent, k, count) for k in {places[rank] for rank in ranks}}
+            columns.append([range(0) if r in absent else parts[places[r]] for r in ranks])
+        return columns
+
     def _places(self, shape: Sequence[int], rank: int) -> list[tuple[Split, tuple[int, int, int]]]:
         if not self.participates(rank):
             return [(WHOLE, (0, 0, 1))] * len(shape)
@@ -195,14 +210,14 @@ def as_slices(box: Box) -> tuple[slice, ...]:
 
 
 def intersect(a: Box, b: Box) -> Box:
-    return tuple(map(_common, a, b))
+    return tuple(map(common, a, b))
 
 
-def _common(a: range, b: range) -> range:
+def common(a: range, b: range) -> range:
     """The indices in both, by the Chinese remainder theorem."""
-    divisor, step = math.gcd(a.step, b.step), math.lcm(a.step, b.step)
-    if (b.start - a.start) % divisor:
+    if not (a and b) or (b.start - a.start) % (divisor := math.gcd(a.step, b.step)):
         return range(0)
+    step = math.lcm(a.step, b.step)
     turns = (b.start - a.start) // divisor * pow(a.step // divisor, -1, b.step // divisor)
     lowest = max(a.start, b.start)
     return range(lowest + (a.start + turns * a.step - lowest) % step, min(a.stop, b.stop), step)
@@ -210,9 +225,10 @@ def _common(a: range, b: range) -> range:
 
 def locate(part: Box, within: Box) -> tuple[slice, ...]:
     """Where the entries `part` lie in a local array that stores `within`."""
-    return tuple(
-        slice(whole.index(some[0]), whole.index(some[-1]) + 1, some.step // whole.step)
-        if some
-        else slice(0, 0)
-        for some, whole in zip(part, within, strict=True)
-    )
+    return tuple(map(locate_range, part, within))
+
+
+def locate_range(some: range, whole: range) -> slice:
+    if not some:
+        return NO_ENTRIES
+    return slice(whole.index(some[0]), whole.index(some[-1]) + 1, some.step // whole.step)

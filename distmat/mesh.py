@@ -38,6 +38,12 @@ class Mesh:
             index = index * extent + point // self._steps[dim] % extent
         return index
 
+    def indices(self, dims: Dims) -> dict[int, int]:
+        """`index` of every rank."""
+        if dims not in self._indices:
+            self._indices[dims] = {rank: self.index(rank, dims) for rank in self.ranks}
+        return self._indices[dims]
+
     def group(self, rank: int, dims: Dims) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `dims`, in the order of `index`."""
         corner = self._points[rank] - sum(self.index(rank, (d,)) * self._steps[d] for d in dims)
@@ -75,6 +81,10 @@ class Mesh:
     @cached_property
     def _points(self) -> dict[int, int]:
         return {rank: point for point, rank in enumerate(self.ranks)}
+
+    @cached_property
+    def _indices(self) -> dict[Dims, dict[int, int]]:
+        return {}
 
     def __hash__(self) -> int:
         return hash((self.dims, self.shape))  # hashing thousands of ranks would slow every plan

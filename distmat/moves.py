@@ -10,10 +10,11 @@ from typing import NamedTuple, TypeAlias
 import dnnlib
 from distmat.comm import collective
 from distmat.comm.communicator import Communicator, Request
-from distmat.layout import Box, Layout, box_shape, intersect, locate
+from distmat.layout import NO_ENTRIES, Box, Layout, box_shape, common, locate_range
 from distmat.planner import Move, plan
 from dnnlib.maps import copy_pieces
 from dnnlib.placeholder import Array
+from dnnlib.recording.tape import remark
 
 Steps: TypeAlias = Iterator[Request]
 """Work that pauses after starting each collective, and goes on once that has been waited for."""
@@ -47,6 +48,7 @@ def transfer(
         if move.kind == "general" or move.source.participates(comm.rank):
             schedule = _schedule(move, shape, comm.rank)
             group = comm.subset(schedule.group, move.comm_name)
+            remark(move)
             yield from _MOVES[move.kind](group, move, schedule, source, result, wait)
         source = result
 
@@ -66,8 +68,9 @@ def start_adding_back(
     (move,) = plan(layout.bare, layout) or [Move("halo exchange", layout, layout)]
     schedule = _schedule(move, shape, comm.rank)
     group = comm.subset(schedule.group, move.comm_name)
-    pieces = [source[slices] for slices in schedule.incoming]
-    places = [target[slices] for slices in schedule.outgoing]
+    remark(Move(move.kind, move.target, move.source, move.dims))
+    pieces = _views(source, schedule.incoming)
+    places = _views(target, schedule.outgoing)
     own = [(pieces[group.rank], places[group.rank])] if with_own else []
     pieces[group.rank] = places[group.rank] = source[:0]
     buffer = dnnlib.empty([sum(_sizes(places))], source.dtype)
@@ -97,18 +100,29 @@ def started(steps: Steps) -> Callable[[], None]:
 def _schedule(move: Move, shape: tuple[int, ...], me: int) -> _Schedule:
     source, target = move.source, move.target
     group = source.mesh.group(me, move.dims)
-    nothing = tuple(range(0) for _ in shape)
+    # Of several replicas, the one that matches the receiver's position sends.
+    replica = source.mesh.indices(source.redundant_dims)
+    peers = [peer for peer in group if replica[peer] == replica[me]]
 
-    def passing(sender: int, receiver: int) -> Box:
-        """Of several replicas, the one that matches the receiver's position sends."""
-        copies = source.redundant_dims
-        if source.mesh.index(sender, copies) != source.mesh.index(receiver, copies):
-            return nothing
-        return intersect(source.owned(shape, sender), target.stored(shape, receiver))
+    def shared(mine: Box, theirs: list[list[range]], local: Box) -> list[tuple[slice, ...]]:
+        columns = [
+            [locate_range(common(own, other), whole) for other in others]
+            for own, others, whole in zip(mine, theirs, local, strict=True)
+        ]
+        found = dict(zip(peers, zip(*columns, strict=True), strict=True))
+        return [found.get(peer, (NO_ENTRIES,) * len(shape)) for peer in group]
 
     held, wanted = source.stored(shape, me), target.stored(shape, me)
-    outgoing = [locate(passing(me, peer), held) for peer in group]
-    return _Schedule(group, outgoing, [locate(passing(peer, me), wanted) for peer in group])
+    outgoing = shared(source.owned(shape, me), target.along_axes(shape, peers, True), held)
+    return _Schedule(
+        group, outgoing, shared(wanted, source.along_axes(shape, peers, False), wanted)
+    )
+
+
+def _views(array: Array, parts: Sequence[tuple[slice, ...]]) -> list[Array]:
+    """Among thousands of ranks, most pairs have nothing for each other."""
+    nothing = array[:0]
+    return [nothing if NO_ENTRIES in slices else array[slices] for slices in parts]
 
 
 def _filter(
@@ -122,7 +136,7 @@ def _filter(
 def _all_gather(
     comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
-    places = [target[slices] for slices in schedule.incoming]
+    places = _views(target, schedule.incoming)
     inbox = _Inbox(places, source)
     yield comm.allgather(_pack([source]), inbox.buffer, _sizes(places), wait)
     inbox.unpack()
@@ -131,7 +145,7 @@ def _all_gather(
 def _reduce_scatter(
     comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
-    pieces = [source[slices] for slices in schedule.outgoing]
+    pieces = _views(source, schedule.outgoing)
     inbox = _Inbox([target], source)
     yield comm.reduce_scatter(_pack(pieces), inbox.buffer, _sizes(pieces), wait)
     inbox.unpack()
@@ -148,8 +162,8 @@ def _all_reduce(
 def _all_to_all(
     comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
-    pieces = [source[slices] for slices in schedule.outgoing]
-    places = [target[slices] for slices in schedule.incoming]
+    pieces = _views(source, schedule.outgoing)
+    places = _views(target, schedule.incoming)
     # What stays on this rank goes straight to its place, in one pass with the pieces around it.
     kept, home = pieces[comm.rank], places[comm.rank]
     pieces[comm.rank], places[comm.rank] = kept[:0], home[:0]

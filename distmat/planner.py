@@ -11,12 +11,14 @@ holds more than the two ends do.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
-from distmat.layout import WHOLE, Blocks, Cyclic, Layout, Split, box_size, intersect
+from distmat.layout import WHOLE, Blocks, Cyclic, Layout, Split, common
 from distmat.mesh import Dims, Mesh, dims_name
 
 Kind: TypeAlias = Literal[
@@ -46,12 +48,20 @@ class Move:
 
     def words(self, shape: Sequence[int], rank: int) -> int:
         """The entries that `rank` receives from other ranks."""
-        count, wanted = self.source.mesh.size(self.dims), self.target.stored(shape, rank)
+        return self.words_of(shape, [rank])[0]
+
+    def words_of(self, shape: Sequence[int], ranks: Sequence[int]) -> list[int]:
+        def sizes(axes: Iterable[Iterable[range]]) -> list[int]:
+            return list(map(math.prod, zip(*(map(len, axis) for axis in axes), strict=True)))
+
+        count, wanted = self.source.mesh.size(self.dims), self.target.along_axes(shape, ranks, True)
         if self.kind == "reduce-scatter":
-            return (count - 1) * box_size(wanted)
+            return [(count - 1) * size for size in sizes(wanted)]
         if self.kind == "all-reduce":
-            return 2 * (count - 1) * box_size(wanted) // count
-        return box_size(wanted) - box_size(intersect(wanted, self.source.owned(shape, rank)))
+            return [2 * (count - 1) * size // count for size in sizes(wanted)]
+        pairs = zip(wanted, self.source.along_axes(shape, ranks, False), strict=True)
+        kept = sizes(map(common, *pair) for pair in pairs)
+        return list(map(operator.sub, sizes(wanted), kept))
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,7 @@ class Route:
         return sum(move.words(self.shape, rank) for move in self.moves)
 
     def _most_words(self, move: Move) -> int:
-        return max(move.words(self.shape, rank) for rank in self.source.mesh.ranks)
+        return max(move.words_of(self.shape, self.source.mesh.ranks))
 
     def _repr_svg_(self) -> str:
         """A notebook draws each step. Nothing is sent."""

@@ -15,6 +15,7 @@ positive where a key may be seen. `states` is None, or (samples, heads) of `rand
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,12 @@ def random_states(key: tuple[Any, ...], samples: Array, heads: Array) -> Array:
     return states
 
 
-@kernel(writes="y")
+def _flops(products: int, options: Options, q: Array, k: Array, **_: Any) -> int:
+    keys = min((k.shape[1] + TILE) // 2, k.shape[1]) if options.causal else k.shape[1]
+    return int(2 * products * q.size * keys)
+
+
+@kernel(writes="y", flops=partial(_flops, 2))
 def attention_forward_kernel(
     options: Options, q: Array, k: Array, v: Array, mask: Array, states: Array, y: Array
 ) -> None:
@@ -61,7 +67,7 @@ def attention_forward_kernel(
         _by_head(y, sample, rows)[...] = (p * kept) @ _by_head(v, sample, keys)
 
 
-@kernel(writes="dq dk dv")
+@kernel(writes="dq dk dv", flops=partial(_flops, 5))
 def attention_backward_kernel(
     options: Options,
     q: Array,

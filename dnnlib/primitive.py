@@ -11,7 +11,7 @@ from typing import Any, overload
 
 from dnnlib.backend import Backend, Task, current_backend, default_backend
 from dnnlib.placeholder import is_array
-from dnnlib.profiling import region
+from dnnlib.profiling import active_profile
 from dnnlib.recording.tape import active_recording
 from dnnlib.sync import device_of
 
@@ -23,6 +23,7 @@ class Kernel:
 
     `writes` names the arguments it changes. Without it, a kernel is taken to change all its
     arrays and to have other effects too. No pass ever drops a kernel that `has_effects`.
+    `flops` counts, from the same arguments, the work of one that is bound by arithmetic.
     """
 
     def __init__(
@@ -30,8 +31,9 @@ class Kernel:
         definition: Callable[..., object],
         writes: Collection[str] | None = None,
         has_effects: bool = False,
+        flops: Callable[..., int] | None = None,
     ) -> None:
-        self.definition = definition
+        self.definition, self.flops = definition, flops
         self.name = definition.__name__.lstrip("_").removesuffix("_kernel")
         self.parameters = tuple(inspect.signature(definition).parameters)
         self.writes = frozenset(self.parameters if writes is None else writes)
@@ -44,7 +46,13 @@ class Kernel:
         functools.update_wrapper(self, definition)
 
     @classmethod
-    def declared(cls, name: str, parameters: Sequence[str], writes: Collection[str]) -> Kernel:
+    def declared(
+        cls,
+        name: str,
+        parameters: Sequence[str],
+        writes: Collection[str],
+        flops: Callable[..., int] | None = None,
+    ) -> Kernel:
         """One without array code, which only a backend's own lowerings call."""
 
         def definition(**_: Any) -> None:
@@ -52,7 +60,7 @@ class Kernel:
 
         listed = [inspect.Parameter(p, inspect.Parameter.KEYWORD_ONLY) for p in parameters]
         definition.__name__, vars(definition)["__signature__"] = name, inspect.Signature(listed)
-        return cls(definition, writes)
+        return cls(definition, writes, flops=flops)
 
     def __call__(self, *args: Any, backend: str | Backend | None = None, **kwargs: Any) -> None:
         if len(args) > len(self.parameters):
@@ -63,8 +71,10 @@ class Kernel:
         recording = active_recording()
         if recording is None:
             task = self.prepare(arguments, backend)
-            with region(self.name):
+            if (profile := active_profile.get()) is None:
                 task()
+            else:
+                profile.time((self.name,), task, self.subject(arguments))
             if (ran := tasks_run.get()) is not None:
                 ran.append(task)
         else:
@@ -73,6 +83,10 @@ class Kernel:
     def prepare(self, arguments: dict[str, Any], backend: str | Backend | None) -> Task:
         """Do all that can be done ahead of the work, given the real arrays."""
         return current_backend(backend).prepare(self, arguments)
+
+    def subject(self, arguments: dict[str, Any]) -> object:
+        """What a profile should know of a call besides its name, such as a collective's size."""
+        return None
 
 
 def _backend_for(outputs: Iterable[Any]) -> Backend:
@@ -108,12 +122,15 @@ class Composite:
 @overload
 def kernel(definition: Callable[..., object], /) -> Kernel: ...
 @overload
-def kernel(*, writes: str | Collection[str]) -> Callable[[Callable[..., object]], Kernel]: ...
+def kernel(
+    *, writes: str | Collection[str], flops: Callable[..., int] | None = None
+) -> Callable[[Callable[..., object]], Kernel]: ...
 def kernel(
     definition: Callable[..., object] | None = None,
     /,
     *,
     writes: str | Collection[str] | None = None,
+    flops: Callable[..., int] | None = None,
 ) -> Kernel | Callable[[Callable[..., object]], Kernel]:
     """Make plain array code a primitive that a layer may call.
 
@@ -127,5 +144,5 @@ def kernel(
     """
     names = writes.split() if isinstance(writes, str) else writes
     if definition is None:
-        return lambda function: Kernel(function, names)
-    return Kernel(definition, names)
+        return lambda function: Kernel(function, names, flops=flops)
+    return Kernel(definition, names, flops=flops)

@@ -43,7 +43,7 @@ def gemm(
         entrywise(lambda c: beta * c, c, out=c, backend=backend)
 
 
-@kernel(writes="c")
+@kernel(writes="c", flops=lambda a, b, **_: 2 * a.size * b.shape[-1])
 def gemm_kernel(alpha: complex, a: Array, b: Array, beta: complex, c: Array) -> None:
     with np.errstate(all="ignore"):
         c[...] = alpha * (a @ b) if beta == 0 else alpha * (a @ b) + beta * c

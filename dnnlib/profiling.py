@@ -24,6 +24,7 @@ class Span(NamedTuple):
     path: Path
     start: float
     stop: float
+    subject: object = None
 
 
 @dataclass
@@ -32,15 +33,17 @@ class Profile:
 
     spans: list[Span] = field(default_factory=list)
 
-    def time(self, path: Path, work: Callable[[], object]) -> None:
+    def time(self, path: Path, work: Callable[[], object], subject: object = None) -> None:
+        """`path` goes on from the regions that are open."""
         start = time.perf_counter()
         work()
-        self.spans.append(Span(path, start, time.perf_counter()))
+        stop = time.perf_counter()
+        self.spans.append(Span((*(open_regions.get() or ()), *path), start, stop, subject))
 
     def totals(self) -> dict[str, tuple[int, float]]:
         """The calls and the seconds, inner regions included, for each path such as "relu/map"."""
         totals: dict[str, tuple[int, float]] = {}
-        for path, start, stop in self.spans:
+        for path, start, stop, _ in self.spans:
             calls, seconds = totals.get(name := "/".join(path), (0, 0.0))
             totals[name] = calls + 1, seconds + stop - start
         return totals

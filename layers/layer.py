@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from distmat import MC, MR, STAR, VC, DistMatrix, DistTensor, Grid
-from distmat.distribution import Pair
+from distmat.distribution import Pair, pair_name
 from dnnlib.placeholder import Array
 from layers.initializers import Initializer
 from layers.naming import RankCounter, as_list, check_name
@@ -197,6 +197,10 @@ class Layer(Declared):
         """The distribution that an input arrives in. None takes it as its parent left it."""
         return self.dist
 
+    def gemm_variant(self) -> str:
+        """For `explain`, after the layer has run: which operand of its products stays put."""
+        return "local"
+
     def survey(self, micro_batches: Matrices) -> None:
         """The `surveyed_input`, distributed as its parent left it."""
 
@@ -355,6 +359,10 @@ class Layer(Declared):
 
     def __repr__(self) -> str:
         return f"<{self.label}>"
+
+
+def form_name(form: Form) -> str:
+    return str(form) if isinstance(form, Blocked) else pair_name(form)
 
 
 def _checked_dims(dims: Iterable[int]) -> Dims:

@@ -26,6 +26,7 @@ from deuteron.callbacks.steering import (
     CallbackEarlyStopping,
     CallbackSetWeightsValue,
 )
+from deuteron.callbacks.timeline import CallbackTimeline
 
 __all__ = [
     "Callback",
@@ -51,5 +52,6 @@ __all__ = [
     "CallbackSetLearningRate",
     "CallbackSetWeightsValue",
     "CallbackStepLearningRate",
+    "CallbackTimeline",
     "CallbackTimer",
 ]

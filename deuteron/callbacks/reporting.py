@@ -14,9 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from deuteron.callbacks.callback import Callback
-from distmat.distribution import pair_name
-from layers.layer import Form
-from layers.strategy import Blocked
+from layers.layer import form_name
 
 if TYPE_CHECKING:
     from deuteron.trainer import Run
@@ -80,9 +78,9 @@ class CallbackPrintModelDescription(Callback):
             dims = " ".join(str(list(dims)) for dims in layer.output_dims)
             parents = " ".join(parent.name for parent in layer.parents) or "none"
             lines += [layer.description(), f"  Parents: {parents}", f"  Output dims: {dims}"]
-            lines.append(f"  Distribution: {_form_name(layer.output_form(0))}")
+            lines.append(f"  Distribution: {form_name(layer.output_form(0))}")
         for source, layer, *forms in run.network.shuffles():
-            change = " → ".join(map(_form_name, forms))
+            change = " → ".join(map(form_name, forms))
             lines.append(f"Shuffle from {source.layer.name} to {layer.name}: {change}")
         for weights in run.network.weights:
             state = run.session.optimizers.get(weights)
@@ -163,10 +161,6 @@ def terminal_columns() -> int:
         return shutil.get_terminal_size().columns or 80
     announced = os.environ.get(TERMINAL_VARIABLE, "")
     return int(announced) if announced.isdigit() else 0
-
-
-def _form_name(form: Form) -> str:
-    return str(form) if isinstance(form, Blocked) else pair_name(form)
 
 
 def _say(run: Run, what: str) -> None:

@@ -7,12 +7,19 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from deuteron.cli import info, predict, run, train
+from deuteron.cli import explain, info, layout, predict, run, train
 from deuteron.cli.job import UserError
 from distmat.comm.failure import abort
 from distmat.comm.launcher import announced_job
 
-_COMMANDS = {"train": train, "predict": predict, "run": run, "info": info}
+_COMMANDS = {
+    "train": train,
+    "predict": predict,
+    "run": run,
+    "layout": layout,
+    "explain": explain,
+    "info": info,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

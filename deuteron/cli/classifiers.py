@@ -29,13 +29,15 @@ def named_model(options: argparse.Namespace, data: LabelledData) -> Model:
     """A classifier, or for a regression the same network with a mean squared error."""
     if data.info.classes is None:
         prediction = _network(options, data, data.train.labels.shape[1])
-        return Model(objective_function=MeanSquaredError(prediction, Input(data_field="responses")))
-    labels = Input(data_field="labels")
+        responses = Input(data_field="responses", name="responses")
+        return Model(objective_function=MeanSquaredError(prediction, responses, name="loss"))
+    labels = Input(data_field="labels", name="labels")
     # A few classes are not worth splitting: whole samples need no message for the softmax.
     probabilities = Softmax(_network(options, data, len(data.info.classes)), name="probabilities")
+    correct = CategoricalAccuracy(probabilities, labels, name="correct")
     return Model(
-        objective_function=CrossEntropy(probabilities, labels),
-        metrics=[Metric(CategoricalAccuracy(probabilities, labels), name="accuracy", unit="%")],
+        objective_function=CrossEntropy(probabilities, labels, name="loss"),
+        metrics=[Metric(correct, name="accuracy", unit="%")],
     )
 
 
@@ -44,12 +46,14 @@ def _network(options: argparse.Namespace, data: LabelledData, outputs: int) -> L
     layout, dims = f"{options.layout}_parallel", data.info.columns.dims
     if options.model == "lenet" and (len(dims) < 3 or min(dims[1:]) < 4):
         raise UserError(f"lenet takes images of at least 4×4, not {dims}; use --model mlp")
-    hidden: Layer = Input(data_field="samples")
-    for channels in (16, 32) if options.model == "lenet" else ():
-        hidden = Relu(Convolution(hidden, out_channels=channels, kernel_size=5, padding=2))
-        hidden = Pooling(hidden, pool_mode="max", pool_dims_i=2, pool_strides_i=2)
-    for width in options.hidden or ([128] if options.model == "lenet" else [256, 128, 100]):
-        hidden = FullyConnected(hidden, num_neurons=width, has_bias=True, data_layout=layout)
-        hidden = Relu(hidden, data_layout=layout)
-        hidden = Dropout(hidden, keep_prob=1 - options.dropout, data_layout=layout)
-    return FullyConnected(hidden, num_neurons=outputs, has_bias=True, data_layout=layout)
+    h: Layer = Input(data_field="samples", name="samples")
+    for k, channels in enumerate((16, 32) if options.model == "lenet" else (), 1):
+        h = Convolution(h, out_channels=channels, kernel_size=5, padding=2, name=f"conv{k}")
+        h = Relu(h, name=f"conv{k}_relu")
+        h = Pooling(h, pool_mode="max", pool_dims_i=2, pool_strides_i=2, name=f"pool{k}")
+    widths = options.hidden or ([128] if options.model == "lenet" else [256, 128, 100])
+    for k, width in enumerate(widths, 1):
+        h = FullyConnected(h, num_neurons=width, has_bias=True, data_layout=layout, name=f"fc{k}")
+        h = Relu(h, data_layout=layout, name=f"relu{k}")
+        h = Dropout(h, keep_prob=1 - options.dropout, data_layout=layout, name=f"drop{k}")
+    return FullyConnected(h, num_neurons=outputs, has_bias=True, data_layout=layout, name="output")

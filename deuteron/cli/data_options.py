@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 from pathlib import Path
 from typing import get_args
 
-from deuteron.cli.job import UserError
+from deuteron.cli.job import UserError, share
 from deuteron.data.digits import read_digits
 from deuteron.data.formats import Dialect
 from deuteron.data.formats.source import Task
@@ -48,7 +47,7 @@ def add_data_arguments(parser: argparse.ArgumentParser, trains: bool) -> None:
         add("--test-label", metavar="NAME", help="its labels, if they are not where --label says")
         add(
             "--test-fraction",
-            type=_fraction,
+            type=share,
             metavar="SHARE",
             help=f"the part to hold out (default: {TEST_FRACTION})",
         )
@@ -92,16 +91,6 @@ def check_writable(option: str, path: Path, options: argparse.Namespace) -> None
     inputs = (vars(options).get(name) for name in ("data", "label", "test_data", "test_label"))
     if path.resolve() in (Path(name).resolve() for name in inputs if name):
         raise UserError(f"{option} would overwrite the data in {path}; name another file")
-
-
-def _fraction(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, not {text!r}")
-    return value
 
 
 def _delimiter(text: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import os
 import re
 import sys
@@ -44,6 +45,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def share(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, not {text!r}")
+    return value
+
+
 def grid_shape(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)[xX×]([1-9]\d*)", text.strip())):
         raise argparse.ArgumentTypeError(f"must be rows x columns, such as 2x3, not {text!r}")
@@ -62,6 +73,15 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def check_grid(grid: tuple[int, int], size: int) -> None:
+    rows, cols = grid
+    if rows * cols != size:
+        shapes = ", ".join(f"{height}x{size // height}" for height in divisors(size))
+        raise UserError(
+            f"--grid {rows}x{cols} needs {rows * cols} ranks, not {size}; choose from {shapes}"
+        )
+
+
 def join_job(options: argparse.Namespace) -> Communicator:
     """The world of this rank. If ranks have to be started first, this process becomes mpiexec."""
     rows, cols = options.grid or (1, 1)
@@ -69,11 +89,8 @@ def join_job(options: argparse.Namespace) -> Communicator:
         size = world().size if was_launched() else options.ranks or rows * cols
         if options.ranks not in (None, size):
             raise UserError(f"-n is {options.ranks}, but this job has {size} rank(s); leave -n out")
-        if options.grid and rows * cols != size:
-            shapes = ", ".join(f"{height}x{size // height}" for height in divisors(size))
-            raise UserError(
-                f"--grid {rows}x{cols} needs {rows * cols} ranks, not {size}; choose from {shapes}"
-            )
+        if options.grid:
+            check_grid(options.grid, size)
         if size > 1 and not was_launched():
             # -P keeps the current folder off the path, as it is for the `deuteron` script.
             command = job_command(size, ["-P", "-m", "deuteron", *options.argv])

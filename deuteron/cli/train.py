@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import json
 import math
 import sys
@@ -12,74 +11,49 @@ from typing import Any
 
 from deuteron.callbacks.checkpoint import CallbackCheckpoint
 from deuteron.callbacks.reporting import CallbackPrint, CallbackProgressBar
-from deuteron.cli.classifiers import CLASSIFIERS, named_model
+from deuteron.callbacks.timeline import CallbackTimeline
+from deuteron.cli import curves
+from deuteron.cli.classifiers import CLASSIFIERS
 from deuteron.cli.data_options import (
-    add_data_arguments,
     check_writable,
-    refuse_file_options,
-    training_data,
 )
+from deuteron.cli.experiment_options import add_experiment_arguments, experiment
 from deuteron.cli.job import UserError, add_job_arguments, join_job, plain_errors, positive
 from deuteron.data.formats.source import listed
 from deuteron.data.labelled import LabelledData
 from deuteron.experiment import run
-from deuteron.model import DEFAULT_SEED, Model
+from deuteron.model import Model
 from deuteron.objective import Metric
-from deuteron.optimizers import Adam, Optimizer
-from deuteron.trainer import Trainer
 from distmat import Grid
 from distmat.comm.verdict import failing_together
 from dnnlib import get_backend, num_threads
 from layers import CategoricalAccuracy
 
-_EPOCHS, _BATCH_SIZE = 20, 64
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_data_arguments(parser, trains=True)
-    add(
-        "--model",
-        default="mlp",
-        help="mlp (the default), lenet, or a prototext file, whose settings replace the defaults",
-    )
+    add_experiment_arguments(parser)
     add_job_arguments(parser)
-    add(
-        "--layout",
-        default="model",
-        choices=["model", "data"],
-        help="what to split (default: model)",
-    )
-    add("--epochs", type=positive, help=f"default: {_EPOCHS}")
-    add("--batch-size", type=positive, help=f"over all ranks (default: {_BATCH_SIZE})")
-    add("--learning-rate", type=float, help="default: Adam with 0.001")
-    add(
-        "--hidden",
-        type=positive,
-        nargs="+",
-        metavar="WIDTH",
-        help="the hidden dense layers (default: 256 128 100, and 128 for lenet)",
-    )
-    add("--dropout", type=float, default=0.1, help="the share of units to drop (default: 0.1)")
-    add("--seed", type=int, help=f"default: {DEFAULT_SEED}")
-    add("--dtype", default="float32", choices=["float32", "float64"], help="default: float32")
-    add("--backend", help="default: the best that `deuteron info` lists")
     add("--checkpoint", metavar="DIR", help="save there after each epoch, and resume from there")
     add("--checkpoint-steps", type=positive, metavar="N", help="also save every N steps")
     add("--json", type=Path, metavar="FILE", help="write the results there")
+    add("--profile", type=Path, metavar="FILE", help="write a timeline of all ranks, for Perfetto")
+    add("--plot", type=Path, metavar="FILE", help="draw the curves into a PNG, SVG or PDF file")
 
 
 def execute(options: argparse.Namespace) -> int:
-    if not 0 <= options.dropout < 1:
-        raise UserError(f"--dropout must be at least 0 and below 1, not {options.dropout}")
     if options.checkpoint_steps and not options.checkpoint:
         raise UserError("--checkpoint-steps needs --checkpoint DIR")
+    if options.plot:
+        curves.check_format(options.plot)
     comm = join_job(options)
     with plain_errors():
         with failing_together(comm):
-            if options.json and comm.rank == 0:
-                check_writable("--json", options.json, options)
-            (trainer, model, data, optimizer), labelled = _experiment(options)
+            for name in ("json", "profile", "plot") if comm.rank == 0 else ():
+                if path := getattr(options, name):
+                    check_writable(f"--{name}", path, options)
+            (trainer, model, data, optimizer), labelled = experiment(options)
+            _add_callbacks(options, model)
             backend = get_backend(options.backend)
         grid = Grid.tall(comm)
         if comm.rank == 0:
@@ -101,49 +75,22 @@ def execute(options: argparse.Namespace) -> int:
             print(f"test loss in the original units: {results['test_loss']:.6g}", flush=True)
         if options.json and comm.rank == 0:
             options.json.write_text(json.dumps(results, indent=2) + "\n")
+        if options.plot and comm.rank == 0:
+            curves.draw(model, options.plot, unit)
         if results["losses"][-1:] == [None]:
             raise UserError("the loss is no longer finite; try a lower --learning-rate")
     return 0
 
 
-def _experiment(
-    options: argparse.Namespace,
-) -> tuple[tuple[Trainer, Model, Any, Optimizer], LabelledData | None]:
-    """The arguments of `run`, and any data that we have read. An option beats what a file says."""
-    trainer = model = data = optimizer = labelled = None
-    if options.model not in CLASSIFIERS:
-        trainer, model, data, optimizer = _load(options.model)
-    if options.data or data is None:
-        labelled = training_data(options, scales_target=model is None)
-        model, data = model or named_model(options, labelled), labelled.splits(options.dtype)
-        model.data_info = dataclasses.asdict(labelled.info)
-    else:
-        refuse_file_options(options)
-    assert model is not None
-    trainer, optimizer = trainer or Trainer(_BATCH_SIZE), optimizer or Adam()
-    model.epochs = options.epochs or (_EPOCHS if options.model in CLASSIFIERS else model.epochs)
-    trainer.mini_batch_size = options.batch_size or trainer.mini_batch_size
-    if options.seed is not None:
-        trainer.random_seed = options.seed
-    if options.learning_rate is not None:
-        optimizer.learn_rate = options.learning_rate
+def _add_callbacks(options: argparse.Namespace, model: Model) -> None:
     if not any(isinstance(c, CallbackPrint | CallbackProgressBar) for c in model.callbacks):
         model.callbacks.append(CallbackProgressBar())
     if options.checkpoint:
         periods = {"checkpoint_epochs": 1, "checkpoint_steps": options.checkpoint_steps or 0}
         model.callbacks[:] = [c for c in model.callbacks if not isinstance(c, CallbackCheckpoint)]
         model.callbacks.append(CallbackCheckpoint(checkpoint_dir=options.checkpoint, **periods))
-    return (trainer, model, data, optimizer), labelled
-
-
-def _load(file: str) -> tuple[Trainer | None, Model | None, Any, Optimizer | None]:
-    from deuteron.proto import load_prototext
-
-    if not Path(file).is_file():
-        raise UserError(f"--model must be mlp, lenet or a prototext file, and {file} is none")
-    if (experiment := load_prototext(file)).model is None:
-        raise UserError(f"{file} has no model; name a file that has a `model {{ ... }}`")
-    return experiment
+    if options.profile:
+        model.callbacks.append(CallbackTimeline(file=str(options.profile)))
 
 
 def _about(options: argparse.Namespace, data: LabelledData | None) -> str:

@@ -16,7 +16,6 @@ _FIELDS: dict[str, dict[str, type]] = {
     "Profiler": {"sync": bool, "skip_init": bool},
     "MemoryProfiler": {"detailed_first_step": bool},
     "SyncLayers": {"sync_gpus": bool, "sync_mpi": bool, "only_input": bool},
-    "Timeline": {"directory": str},
     "Debug": {"phase": str},
     "DebugIO": {"phase": str, "lvl": int},
     "DispIOStats": {"layers": str},

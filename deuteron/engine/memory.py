@@ -37,8 +37,8 @@ class Load(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{_size(self.need)} on a {self.holder} with {self.ranks} rank(s), which has "
-            f"{_size(self.limit)} (set {LIMIT_VARIABLE} if that is wrong)"
+            f"{in_units(self.need)} on a {self.holder} with {self.ranks} rank(s), which has "
+            f"{in_units(self.limit)} (set {LIMIT_VARIABLE} if that is wrong)"
         )
 
 
@@ -55,7 +55,7 @@ def check_weights(network: Network, optimizer: Optimizer | None, device: str) ->
     once = sum(size * (_copies(w, optimizer) + w.trainable) for w, size in sizes.items())
     raise MemoryError(
         f"the weights and their optimizer state need {load}. The largest are the "
-        f"{largest.label}: {_size(sizes[largest])} as {largest.dist_name}. Split over all "
+        f"{largest.label}: {in_units(sizes[largest])} as {largest.dist_name}. Split over all "
         f'ranks (data_layout="model_parallel", or sharded=True), they and their gradients would '
         f"fit on {math.ceil(once / load.limit):,} such {load.holder}(s)"
     )
@@ -69,12 +69,11 @@ def check_step(session: Session, size: int) -> None:
     smaller = size
     while load.need > load.limit and smaller > 1:
         load = _step_load(session, smaller := smaller // 2)
-    remedy = (
-        f"A mini-batch of {smaller:,} would fit, in {_size(load.need)}; see also micro_batch_size"
-    )
+    fits = in_units(load.need)
+    remedy = f"A mini-batch of {smaller:,} would fit, in {fits}; see also micro_batch_size"
     if load.need > load.limit:
         remedy = (
-            f"Even one sample needs {_size(load.need)}. Split over all ranks (data_layout="
+            f"Even one sample needs {in_units(load.need)}. Split over all ranks (data_layout="
             '"model_parallel", or a parallel_strategy), that takes about '
             f"{math.ceil(load.need / load.limit):,} such {load.holder}s"
         )
@@ -147,6 +146,7 @@ def _copies(weights: Weights, default: Optimizer | None) -> int:
     return 1 + (len(optimizer.state_names) if isinstance(optimizer, Optimizer) else 0)
 
 
-def _size(nbytes: int) -> str:
+def in_units(nbytes: int) -> str:
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 5)
-    return f"{nbytes / 1024**power:,.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
+    unit = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")[power]
+    return f"{nbytes / 1024**power:,.{min(power, 1)}f} {unit}"

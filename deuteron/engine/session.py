@@ -11,6 +11,7 @@ import dnnlib
 from deuteron.engine.diagnosis import first_fault
 from deuteron.engine.feed import Batch, count_samples
 from deuteron.engine.network import Network
+from deuteron.engine.phases import LOADING
 from deuteron.engine.step import (
     Hooks,
     Machinery,
@@ -52,17 +53,22 @@ class Session:
         self.optimizers: dict[Weights, OptimizerState] = {}
         self._steps: OrderedDict[StepKind, Step] = OrderedDict()
         self._step_number = np.zeros((), np.int64)
-        self._machinery = Machinery(
+        self.machinery = Machinery(
             network, backend, seed, self._step_number, self.optimizers, Arena(), micro_batch_size
         )
         self._inputs = cache(self._find_inputs)
         self._can_be_trained = [weights for weights in network.weights if weights.trainable]
         with dnnlib.using(backend):
-            for position, weights in enumerate(network.weights):
+            for weights in network.weights:
                 with blaming(weights.label):
                     weights.allocate(network.grid)
-                    weights.initialize(seed, _WEIGHTS_STREAM, position)
-            for layer in network.layers:
+
+    def initialize_weights(self) -> None:
+        with dnnlib.using(self.backend):
+            for position, weights in enumerate(self.network.weights):
+                with blaming(weights.label):
+                    weights.initialize(self.seed, _WEIGHTS_STREAM, position)
+            for layer in self.network.layers:
                 layer.finish_weights()
 
     def set_optimizer(self, default: Optimizer | None) -> None:
@@ -89,11 +95,11 @@ class Session:
 
     @property
     def hooks(self) -> Hooks:
-        return self._machinery.hooks
+        return self.machinery.hooks
 
     def set_hooks(self, hooks: Hooks) -> None:
-        if hooks != self._machinery.hooks:
-            self._machinery.hooks = hooks
+        if hooks != self.machinery.hooks:
+            self.machinery.hooks = hooks
             self._steps.clear()
 
     @property
@@ -105,7 +111,7 @@ class Session:
         if kind not in self._steps:
             if kind.purpose == "train" and not self.can_train:
                 raise ValueError("the model has no optimizer; pass one, such as Adam()")
-            self._steps[kind] = new_step(self._machinery, kind)
+            self._steps[kind] = new_step(self.machinery, kind)
             if len(self._steps) > _MOST_RECORDINGS:
                 self._steps.popitem(last=False)
         self._steps.move_to_end(kind)
@@ -124,7 +130,8 @@ class Session:
             with failing_together(self.network.grid.comm):
                 self.record(kind)
         step = self.record(kind)
-        step.load(batch, first)
+        with dnnlib.region(LOADING):
+            step.load(batch, first)
         if read_ahead := getattr(batch, "read_ahead", None):
             read_ahead()
         self._step_number[()] = self.steps_done + (turn << 36)
@@ -139,16 +146,16 @@ class Session:
 
     def train(self, kind: StepKind, batch: Batch) -> Results:
         """`run`, but a loss that is NaN raises an error instead of ruining the weights."""
-        self._machinery.stops_at_nan[()] = True
+        self.machinery.stops_at_nan[()] = True
         try:
             return self.run(kind, batch)
         except NanLoss:
-            fault = first_fault(self._machinery, batch, kind.batch_size)
+            fault = first_fault(self.machinery, batch, kind.batch_size)
             raise FloatingPointError(
                 f"the loss is NaN in training step {self.steps_done + 1}: {fault}"
             ) from None
         finally:
-            self._machinery.stops_at_nan[()] = False
+            self.machinery.stops_at_nan[()] = False
 
     def statistics(self, totals: Array, batch_size: int) -> dict[str, float]:
         """The objective and each metric, as means over the mini-batch."""

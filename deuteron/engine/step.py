@@ -15,6 +15,7 @@ import numpy as np
 import dnnlib
 from deuteron.engine.feed import Batch, Inlet
 from deuteron.engine.network import Network
+from deuteron.engine.phases import COMPILING, working_on
 from deuteron.engine.sweep import Sweep
 from deuteron.optimizers import OptimizerState
 from distmat import DistMatrix, DistTensor, copy
@@ -22,7 +23,7 @@ from dnnlib import Backend
 from dnnlib.placeholder import Array
 from dnnlib.recording.placement import Arena
 from dnnlib.recording.program import Plan, Program
-from dnnlib.recording.tape import Recording, labelled, without_collection
+from dnnlib.recording.tape import Recording, without_collection
 from layers import Layer, Weights
 from layers.layer import StepContext
 
@@ -116,6 +117,10 @@ class Step:
         layers = self._sweeps[0].layers
         return {x: [y for sweep in self._sweeps for y in sweep.outputs[x]] for x in layers}
 
+    def output_bytes(self, layer: Layer) -> int:
+        """This rank's share of what the layer gives for one micro-batch."""
+        return sum(y.local.nbytes for y in self._sweeps[0].outputs.get(layer, ()))
+
     def _new_sweeps(self) -> list[Sweep]:
         """One for each micro-batch."""
         shared, (purpose, size, outputs, training, _) = self.machinery, self.kind
@@ -148,7 +153,8 @@ class Step:
         if totals is not None:
             last.complete_totals(totals)
             if purpose == "train" and (count := len(last.network.terms)):
-                _stop_at_nan(totals[0, :count], self.machinery.stops_at_nan)
+                with working_on("objective", "totals"):
+                    _stop_at_nan(totals[0, :count], self.machinery.stops_at_nan)
         gradients = self._train(last) if purpose == "train" else {}
         if purpose == "gradients":
             last.backward(last.gradients.__setitem__)
@@ -163,7 +169,7 @@ class Step:
             if layer.surveyed_input is not None:
                 source = network.sources[layer][layer.surveyed_input]
                 pieces = [sweep.preview(source) for sweep in self._sweeps]
-                with labelled(layer.name):
+                with working_on(layer.name, "forward"):
                     layer.survey(pieces)
 
     def _joined(self, layer: Layer) -> list[DistMatrix]:
@@ -188,7 +194,7 @@ class Step:
 
     def _train(self, sweep: Sweep) -> dict[Weights, DistMatrix]:
         def update(weights: Weights, gradient: DistMatrix) -> None:
-            with labelled(weights.name):
+            with working_on(weights.name, "update"):
                 self.machinery.optimizers[weights].update(sweep.with_penalty(weights, gradient))
 
         if not (self.machinery.hooks.backward or self.kind.keeps_gradients):
@@ -215,7 +221,7 @@ class RecordedStep(Step):
 
     def load(self, batch: Batch, first: int) -> None:
         if self._replay is None:
-            with without_collection():
+            with without_collection(), dnnlib.region(COMPILING):
                 self._replay = self._bind()
         for inlet in self._inlets:
             inlet.fill(batch, first)

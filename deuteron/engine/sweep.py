@@ -14,9 +14,10 @@ import numpy as np
 import dnnlib
 from deuteron.engine.delivery import delivered, total_signal
 from deuteron.engine.network import Network, Source
+from deuteron.engine.phases import Phase, working_on
 from distmat import DistMatrix, entrywise_map
 from dnnlib.placeholder import Array
-from dnnlib.recording.tape import active_recording, labelled
+from dnnlib.recording.tape import active_recording
 from layers import Input, Layer, Weights
 from layers.layer import Form, StepContext
 from layers.naming import blaming
@@ -58,8 +59,10 @@ class Sweep:
         early.forward()
         return early.outputs[source.layer][source.output]
 
-    def _compute(self, layer: Layer, context: StepContext, wanted: Sequence[bool]) -> None:
-        with _running(layer):
+    def _compute(
+        self, layer: Layer, context: StepContext, wanted: Sequence[bool], phase: Phase = "forward"
+    ) -> None:
+        with blaming(layer.label), working_on(layer.name, phase):
             layer.enter(context, wanted)
             sources = enumerate(self.network.sources[layer])
             self._inputs[layer] = [self._deliver(source, layer, k) for k, source in sources]
@@ -72,7 +75,9 @@ class Sweep:
         block, self._delivered = self._blocks.pop(last.recompute), {}
         for layer in block[: block.index(last) + 1]:
             self.outputs[layer] = layer.new_outputs(self.context.batch_size)
-            self._compute(layer, replace(self.context, updates=False), layer.wants_gradient)
+            self._compute(
+                layer, replace(self.context, updates=False), layer.wants_gradient, "recompute"
+            )
             layer.enter(self.context, layer.wants_gradient)
 
     def _deliver(self, source: Source, child: Layer, index: int) -> Any:
@@ -89,7 +94,7 @@ class Sweep:
         """
         layers = self.network.reported
         totals: Array = dnnlib.empty((1, len(layers) + len(self.network.l2_scales)), np.float64)
-        with labelled("objective"):
+        with working_on("objective", "totals"):
             for k, layer in enumerate(layers):
                 values = self.outputs[layer][0].local
                 dnnlib.reduce(lambda y: y, values.reshape(1, values.size), out=totals[:, k : k + 1])
@@ -100,7 +105,7 @@ class Sweep:
 
     def complete_totals(self, totals: Array) -> None:
         """Add Σw² of each penalized weights, and take all sums over ranks in one all-reduce."""
-        with labelled("objective"):
+        with working_on("objective", "totals"):
             for k, weights in enumerate(self.network.l2_scales, len(self.network.reported)):
                 share, slot = 1 / weights.values.redundant_comm.size, totals[:, k : k + 1]
                 dnnlib.reduce(lambda w, s: s * w * w, weights.values.local, share, out=slot)
@@ -124,8 +129,12 @@ class Sweep:
         last_user = {w: layer for layer in reversed(self.layers) for w in layer.weights}
         in_flight: dict[Weights, Callable[[], DistMatrix]] = {}
 
+        def start(weights: Weights) -> None:
+            with working_on(weights.name, "gradient"):
+                in_flight[weights] = weights.start_reduction()
+
         def finish(weights: Weights, wait: Callable[[], DistMatrix]) -> None:
-            with labelled(weights.name):
+            with working_on(weights.name, "gradient"):
                 gradient = wait()
             use(weights, gradient)
 
@@ -135,11 +144,11 @@ class Sweep:
                 if last_user[weights] is layer and weights in unfinished:
                     del unfinished[weights]
                     is_local = weights.gradient_is_local
-                    with labelled(weights.name):
-                        in_flight[weights] = weights.start_reduction()
+                    start(weights)
                     if is_local:
                         finish(weights, in_flight.pop(weights))
-        in_flight |= {weights: weights.start_reduction() for weights in unfinished}
+        for weights in unfinished:
+            start(weights)
         for weights, wait in in_flight.items():
             finish(weights, wait)
 
@@ -148,7 +157,7 @@ class Sweep:
         signals: dict[Source, list[DistMatrix]] = defaultdict(list)
         for term in self.network.terms:
             seed = self.outputs[term.layer][0].like()
-            with labelled("objective"):
+            with working_on("objective", "totals"):
                 entrywise_map(lambda c: c, term.scale / self.context.whole_size, out=seed)
             signals[Source(term.layer, 0)].append(seed)
         return signals
@@ -160,7 +169,7 @@ class Sweep:
             return
         if layer.recompute in self._blocks and layer not in self.fed:
             self._recompute(layer)
-        with _running(layer):
+        with blaming(layer.label), working_on(layer.name, "backward"):
             output_grads: list[Any] = list(map(total_signal, arrived, outputs))
             input_grads = [x.like() for x in self._inputs[layer]]
             due = self.error_signals[layer] = list(
@@ -179,12 +188,6 @@ class Sweep:
         total = gradient.like()
         entrywise_map(lambda g, w: g + scale * w, gradient, weights.values, out=total)
         return total
-
-
-@contextlib.contextmanager
-def _running(layer: Layer) -> Iterator[None]:
-    with blaming(layer.label), labelled(layer.name):
-        yield
 
 
 @contextlib.contextmanager

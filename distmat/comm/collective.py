@@ -33,6 +33,14 @@ class Collective:
     destination: int | None = None
     label: str = field(default_factory=current_label)  # such as the name of a layer
 
+    @property
+    def partners(self) -> int:
+        """The other ranks that this one has data for, or from."""
+        if self.op != "alltoall":
+            return 1 if self.op == "sendrecv" else self.comm.size - 1
+        counts = enumerate(zip(self.send_counts, self.recv_counts, strict=True))
+        return sum(any(pair) for peer, pair in counts if peer != self.comm.rank)
+
     def traffic(self, send: Array, recv: Array) -> tuple[int, int]:
         """Bytes sent to and received from other ranks, by a bandwidth-optimal algorithm."""
         me, others, width = self.comm.rank, self.comm.size - 1, recv.dtype.itemsize

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
 import dnnlib
-from distmat.comm.collective import Binding, Collective, Transport
+from distmat.comm.collective import Binding, Collective, Op, Transport
 from distmat.comm.tracing import Event, active_traces
 from dnnlib.backend import Backend, Task
 from dnnlib.maps import REDUCTIONS, Reduction
@@ -154,7 +154,7 @@ def _post(
             dnnlib.copy(send, recv)
         return Request()
     request = None if wait else Request((send, recv))
-    _start(collective, None if in_place else send, recv, request)
+    _starts[collective.op](collective, None if in_place else send, recv, request)
     return request or Request()
 
 
@@ -164,12 +164,26 @@ def _flat(array: Array) -> Array:
     return array.reshape(-1, order="A")
 
 
-def _bind(collective: Collective, send: Array | None, recv: Array, request: Request | None) -> Task:
-    send = recv if send is None else send
-    comm = collective.comm
-    binding: Binding = comm.transport.bind(collective, send, recv)
-    traffic = collective.traffic(send, recv)
+class Message(NamedTuple):
+    """A collective's kernel, as a profile or a plan sees it."""
+
+    event: Event
+    collective: Collective
+    request: Request | None  # the same as the subject of its "wait"
+
+
+def _message(
+    collective: Collective, send: Array | None, recv: Array, request: Request | None
+) -> Message:
+    comm, traffic = collective.comm, collective.traffic(recv if send is None else send, recv)
     event = Event(collective.op, comm.name, comm.size, *traffic, collective.label)
+    return Message(event, collective, request)
+
+
+def _bind(collective: Collective, send: Array | None, recv: Array, request: Request | None) -> Task:
+    event = _message(collective, send, recv, request).event
+    send = recv if send is None else send
+    binding: Binding = collective.comm.transport.bind(collective, send, recv)
 
     def task() -> None:
         for trace in active_traces.get():
@@ -185,14 +199,26 @@ def _bind(collective: Collective, send: Array | None, recv: Array, request: Requ
 class _Start(Kernel):
     """The transport, not a backend, turns this kernel into a task."""
 
+    def __init__(self, op: Op) -> None:
+        super().__init__(_bind, writes=["recv"], has_effects=True)
+        self.name = op
+
     def prepare(self, arguments: dict[str, Any], backend: str | Backend | None) -> Task:
         return _bind(**arguments)
 
+    def subject(self, arguments: dict[str, Any]) -> Message:
+        return _message(**arguments)
 
-def _complete(request: Request, send: Array, recv: Array) -> None:
+
+class _Wait(Kernel):
+    def subject(self, arguments: dict[str, Any]) -> object:
+        return arguments["request"]
+
+
+def _wait_kernel(request: Request, send: Array, recv: Array) -> None:
     """Naming the buffers here keeps them alive in a recording until the message has arrived."""
     request.complete()
 
 
-_start = _Start(_bind, writes=["recv"], has_effects=True)
-_wait = Kernel(_complete, writes=["recv"], has_effects=True)
+_starts = {op: _Start(op) for op in get_args(Op)}
+_wait = _Wait(_wait_kernel, writes=["recv"], has_effects=True)

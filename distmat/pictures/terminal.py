@@ -65,7 +65,7 @@ def _joined(marks: Sequence[tuple[int | None, str]], color: bool) -> str:
         return f"\x1b[38;5;16;48;5;{xterm_colour(rank)}m{label}\x1b[0m"
 
     return "".join(
-        "," * (k > 0 and not label.startswith("+")) + painted(rank, label)
+        painted(rank, label if k == 0 or label.startswith("+") else f",{label}")
         for k, (rank, label) in enumerate(marks)
     )
 

@@ -29,7 +29,12 @@ class Geometry(NamedTuple):
 
 def _call(name: str, parameters: str, writes: str) -> Kernel:
     """A kernel that has no definition in array code, since only this backend calls it."""
-    return Kernel.declared(name, parameters.split(), [writes])
+    flops = _convolution_flops if name.startswith("convolution") else None
+    return Kernel.declared(name, parameters.split(), [writes], flops)
+
+
+def _convolution_flops(w: Array, y: Array, **_: Any) -> int:
+    return int(2 * y.size * math.prod(w.shape[1:]))
 
 
 # A softmax's arrays are (samples, channels, positions). With one position, the mode is "instance".
@@ -84,7 +89,7 @@ def convolution_forward(x: Array, w: Array, bias: Array | None, y: Array, window
 
 
 def convolution_backward_data(dy: Array, w: Array, dx: Array, window: Window) -> Any:
-    if not _suits(dx, dy, window):
+    if not (_suits(dx, dy, window) and _has_exact_adjoints(dy, window)):
         return NotImplemented
     padded, inside, used = _frame(dx, window)
     _BACK_DATA(*map(_lifted, (padded, _packed(w), _packed(dy))), _geometry(window))
@@ -94,7 +99,7 @@ def convolution_backward_data(dy: Array, w: Array, dx: Array, window: Window) ->
 
 
 def convolution_backward_filter(x: Array, dy: Array, dw: Array, window: Window) -> Any:
-    if not _suits(x, dy, window):
+    if not (_suits(x, dy, window) and _has_exact_adjoints(dy, window)):
         return NotImplemented
     with _written(dw) as result:
         return _BACK_FILTER(
@@ -135,6 +140,11 @@ def _by_channel(arrays: Sequence[Array], axes: Sequence[int]) -> list[Array] | N
 
 def _fits(x: Array) -> bool:
     return x.dtype in (np.float32, np.float64) and 0 < x.size <= _MOST_ENTRIES
+
+
+def _has_exact_adjoints(dy: Array, window: Window) -> bool:
+    """In 3-D, cuDNN may have no deterministic algorithm for dilation or for float64."""
+    return len(window.size) < 3 or (max(window.dilation) == 1 and dy.dtype == np.float32)
 
 
 def _suits(x: Array, y: Array, window: Window) -> bool:

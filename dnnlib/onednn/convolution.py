@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache, partial
 from typing import Any
 
@@ -84,6 +85,7 @@ def _plan(
     threads: int,
 ) -> tuple[Operation, Operation] | None:
     """The convolution, and the reorder between its filters' format and ours."""
+    flops = 2 * math.prod(y_shape) * math.prod(w_shape[1:])
     if (groups := x_shape[1] // w_shape[1]) > 1:
         w_shape = (groups, w_shape[0] // groups, *w_shape[1:])
     x, y, w = channels_last_desc(x_shape), channels_last_desc(y_shape), open_desc(w_shape)
@@ -98,7 +100,7 @@ def _plan(
     }
     if (convolve := supported(makers[direction])) is None:
         return None
-    ours = memory_desc(w_shape)
+    convolve.flops, ours = flops, memory_desc(w_shape)
     if direction == "backward_weights":
         source, target = convolve.format(DIFF_WEIGHTS), ours._as_parameter_
     else:

@@ -30,7 +30,7 @@ class Operation:
     """Made by `dnnl_<name>_primitive_desc_create`. Its code is generated when first bound."""
 
     def __init__(self, name: str, *arguments: Any) -> None:
-        self.name = name
+        self.name, self.flops = name, 0
         maker = f"{name}_primitive_desc_create"
         self._description = _on_our_threads(
             lambda: Handle("primitive_desc", maker, *arguments, _attributes())
@@ -71,7 +71,7 @@ class _Execute(Kernel):
     @classmethod
     @cache
     def named(cls, name: str) -> Kernel:
-        kernel = cls(_bind, writes=["outputs"])
+        kernel = cls(_bind, writes=["outputs"], flops=lambda operation, **_: operation.flops)
         kernel.name = name
         return kernel
 

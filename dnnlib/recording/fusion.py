@@ -15,6 +15,9 @@ from dnnlib.recording.tape import Call
 # Past these a loop runs out of registers and prefetch streams, and compiles slowly.
 _MOST_ARRAYS, _MOST_STEPS = 12, 96
 
+JOINT = " + "
+"""Between the labels of a fused call."""
+
 
 def fuse_entrywise(calls: Sequence[Call], keep: Iterable[Placeholder]) -> list[Call]:
     """Merge each entry-wise call into the one before, if it reads what that one wrote."""
@@ -78,6 +81,8 @@ def _compose(first: Call, second: Call, spent: set[Any]) -> Call:
                 stores[output.identity] = output
     formula, operands = linearize([current[identity] for identity in stores], leaves)
     arguments = {"formula": formula, "operands": operands, "outputs": tuple(stores.values())}
-    label = first.label if first.label == second.label else f"{first.label} + {second.label}"
-    regions = first.regions if first.regions == second.regions else (label,)
+    label = JOINT.join(dict.fromkeys([*first.label.split(JOINT), *second.label.split(JOINT)]))
+    inner = zip(first.regions[1:], second.regions[1:], strict=False)
+    shared = (label, *(a for a, b in inner if a == b))
+    regions = first.regions if first.regions == second.regions else shared
     return replace(first, arguments=arguments, label=label, regions=regions)

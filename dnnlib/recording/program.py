@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property, partial
 
+from dnnlib.backend import Task
 from dnnlib.memory import empty, view_of
 from dnnlib.placeholder import Array, Placeholder
-from dnnlib.profiling import active_profile, open_regions
+from dnnlib.profiling import Path, active_profile
 from dnnlib.recording import passes
 from dnnlib.recording.fusion import fuse_entrywise
 from dnnlib.recording.ordering import move_channels_last
 from dnnlib.recording.placement import Arena, place
 from dnnlib.recording.tape import Recording
+from dnnlib.sync import get_sync_info
 
 
 class Plan:
@@ -63,8 +66,23 @@ class Program:
             for task in self._tasks:
                 task()
             return
-        for call, task in zip(self.calls, self._tasks, strict=True):
-            profile.time((*(open_regions.get() or ()), *call.regions, call.kernel.name), task)
+        for timed in self._timed:
+            profile.time(*timed)
+
+    @cached_property
+    def _timed(self) -> list[tuple[Path, Task, object]]:
+        """A GPU's call is only queued, so here each one is waited for."""
+
+        def finish(task: Task) -> None:
+            task()
+            get_sync_info(self._memory).synchronize()
+
+        on_gpu = self._plan.device == "gpu"
+        tasks = [partial(finish, task) if on_gpu else task for task in self._tasks]
+        return [
+            ((*call.regions, call.kernel.name), task, call.kernel.subject(call.arguments))
+            for call, task in zip(self.calls, tasks, strict=True)
+        ]
 
     def array(self, placeholder: Array) -> Array:
         """The real array that a placeholder of the recording stands for."""

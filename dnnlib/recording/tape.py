@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -80,11 +80,21 @@ def _placeholders(values: Iterable[Any]) -> list[Placeholder]:
     return found
 
 
+class Remark(NamedTuple):
+    """Why the calls from `position` on are made. It is for people, and changes nothing."""
+
+    position: int
+    label: str
+    regions: Path
+    subject: object
+
+
 class Recording:
     """Inside `with Recording():`, kernels are noted instead of run, and arrays have no storage."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
+        self.remarks: list[Remark] = []
         self._adopted: dict[int, Buffer] = {}
 
     def __enter__(self) -> Recording:
@@ -124,6 +134,12 @@ def _allocation(array: Array) -> tuple[object, Array]:
     if not array.flags.forc:
         raise ValueError("cannot record a strided view of foreign memory; pass a copy")
     return array, array.reshape(-1, order="A").view(np.uint8)
+
+
+def remark(subject: object) -> None:
+    if (recording := _active.get()) is not None:
+        where = len(recording.calls), _label.get(), open_regions.get() or ()
+        recording.remarks.append(Remark(*where, subject))
 
 
 def current_label() -> str:

@@ -81,6 +81,11 @@ class ChannelwiseFullyConnected(TensorLayer):
     def input_form(self, index: int) -> Form | None:
         return Blocked(self._input_mesh, self.input_dims[0]) if self._input_mesh else self.dist
 
+    def gemm_variant(self) -> str:
+        if not isinstance(self.linearity.dist, Layout):
+            return "local"
+        return "row-parallel" if self.row_parallel else "column-parallel"
+
     def forward(self, x: DistTensor, y: DistTensor) -> None:
         term = y.like(y.whole_along(1, partial=True)) if self.row_parallel and self.mesh else y
         dnnlib.gemm(1, _rows(x), self._by_output(self.linearity.values.local).T, 0, _rows(term))

@@ -61,6 +61,9 @@ class _BaseConvolution(TensorLayer):
         )
         self.bias = self.declare_weights("bias", (self.out_channels,)) if self.has_bias else None
 
+    def gemm_variant(self) -> str:
+        return self.convolver.variant
+
     def _connect(self, x: DistTensor, y: DistTensor) -> None:
         self.convolver = Convolver(x, y, self.window, self.groups)
 

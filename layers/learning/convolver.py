@@ -47,6 +47,10 @@ class Convolver:
         self._own = (slice(None), own_channels) if self._x_stays else (own_filters,)
         self._runs = _runs(x.shape[1], y, groups) if self._gathers_x else [(slice(None),) * 2]
 
+    @property
+    def variant(self) -> str:
+        return "stationary x" if self._x_stays else "stationary y" if self._gathers_x else "local"
+
     def read_x(self, x: DistTensor) -> Source:
         """Starts the halo exchanges."""
         x = x.read_proxy(self._x)

@@ -16,7 +16,7 @@ from distmat import (
     partial_sums,
     read_proxy,
 )
-from distmat.distribution import Pair, layout_of
+from distmat.distribution import Pair, layout_of, pair_name
 from distmat.planner import Route
 from layers.initializers import HeNormalInitializer
 from layers.layer import Dims, Layer, Matrices
@@ -63,6 +63,9 @@ class FullyConnected(Layer):
 
     def input_dist(self, index: int) -> None:
         """Going straight to [V,S] saves a step."""
+
+    def gemm_variant(self) -> str:
+        return "local" if self.s is VC else f"stationary W{pair_name((self.u, self.v))}"
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         (x,), (y,) = inputs, outputs

@@ -1,0 +1,82 @@
+"""The options with which `train` and `explain` name a model, and how it is trained."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from deuteron.cli.classifiers import CLASSIFIERS, named_model
+from deuteron.cli.data_options import add_data_arguments, refuse_file_options, training_data
+from deuteron.cli.job import UserError, positive, share
+from deuteron.data.labelled import LabelledData
+from deuteron.model import DEFAULT_SEED, Model
+from deuteron.optimizers import Adam, Optimizer
+from deuteron.trainer import Trainer
+
+_EPOCHS, _BATCH_SIZE = 20, 64
+
+
+def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_data_arguments(parser, trains=True)
+    add(
+        "--model",
+        default="mlp",
+        help="mlp (the default), lenet, or a prototext file, whose settings replace the defaults",
+    )
+    add(
+        "--layout",
+        default="model",
+        choices=["model", "data"],
+        help="what to split (default: model)",
+    )
+    add("--epochs", type=positive, help=f"default: {_EPOCHS}")
+    add("--batch-size", type=positive, help=f"over all ranks (default: {_BATCH_SIZE})")
+    add("--learning-rate", type=float, help="default: Adam with 0.001")
+    add(
+        "--hidden",
+        type=positive,
+        nargs="+",
+        metavar="WIDTH",
+        help="the hidden dense layers (default: 256 128 100, and 128 for lenet)",
+    )
+    add("--dropout", type=share, default=0.1, help="the share of units to drop (default: 0.1)")
+    add("--seed", type=int, help=f"default: {DEFAULT_SEED}")
+    add("--dtype", default="float32", choices=["float32", "float64"], help="default: float32")
+    add("--backend", help="default: the best that `deuteron info` lists")
+
+
+def experiment(
+    options: argparse.Namespace,
+) -> tuple[tuple[Trainer, Model, Any, Optimizer], LabelledData | None]:
+    """The arguments of `run`, and any data that we have read. An option beats what a file says."""
+    trainer = model = data = optimizer = labelled = None
+    if options.model not in CLASSIFIERS:
+        trainer, model, data, optimizer = _load(options.model)
+    if options.data or data is None:
+        labelled = training_data(options, scales_target=model is None)
+        model, data = model or named_model(options, labelled), labelled.splits(options.dtype)
+        model.data_info = dataclasses.asdict(labelled.info)
+    else:
+        refuse_file_options(options)
+    assert model is not None
+    trainer, optimizer = trainer or Trainer(_BATCH_SIZE), optimizer or Adam()
+    model.epochs = options.epochs or (_EPOCHS if options.model in CLASSIFIERS else model.epochs)
+    trainer.mini_batch_size = options.batch_size or trainer.mini_batch_size
+    if options.seed is not None:
+        trainer.random_seed = options.seed
+    if options.learning_rate is not None:
+        optimizer.learn_rate = options.learning_rate
+    return (trainer, model, data, optimizer), labelled
+
+
+def _load(file: str) -> tuple[Trainer | None, Model | None, Any, Optimizer | None]:
+    from deuteron.proto import load_prototext
+
+    if not Path(file).is_file():
+        raise UserError(f"--model must be mlp, lenet or a prototext file, and {file} is none")
+    if (experiment := load_prototext(file)).model is None:
+        raise UserError(f"{file} has no model; name a file that has a `model {{ ... }}`")
+    return experiment

@@ -1,0 +1,99 @@
+"""`deuteron explain`: tell what a training step would cost on any grid, without running it"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from deuteron.cli.data_options import check_writable
+from deuteron.cli.experiment_options import add_experiment_arguments, experiment
+from deuteron.cli.job import check_grid, grid_shape, plain_errors, positive
+from deuteron.experiment import dims_of, open_splits
+from deuteron.explanation import Estimate, Explanation, Machine, tables
+from deuteron.surroundings import UsersModules
+from distmat import world
+from distmat.comm.verdict import failing_together
+
+_RATES = {
+    "latency": "of a message, in seconds, such as 2e-6",
+    "bandwidth": "of a rank's messages, in bytes per second, such as 12e9",
+    "flop_rate": "of a rank's Gemm, in flops per second, such as 50e12",
+    "memory_bandwidth": "of a rank, in bytes per second (default with --flop-rate: no limit)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_experiment_arguments(parser)
+    add("-n", "--ranks", type=positive, help="to plan for; none is started (default: 1)")
+    add("--grid", type=grid_shape, metavar="RxC", help="default: nearly square, taller than wide")
+    add("--rank", type=int, default=0, help="whose costs to tell (default: 0)")
+    add(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write JSON there, or without a file print it instead of the tables",
+    )
+    add = parser.add_argument_group("step time, on up to 4,096 ranks").add_argument
+    add("--estimate", action="store_true", help="from rates that are given, or else measured here")
+    for name, about in _RATES.items():
+        add(f"--{name.replace('_', '-')}", type=float, metavar="X", help=about)
+
+
+def execute(options: argparse.Namespace) -> int:
+    given = {name: value for name in _RATES if (value := getattr(options, name)) is not None}
+    with plain_errors():
+        comm = world()
+        with failing_together(comm):
+            if options.json not in (None, "-") and comm.rank == 0:
+                check_writable("--json", Path(options.json), options)
+            replace(Machine(0, 1, 1), **given)  # a bad rate is told before any is measured
+            plan = _explanation(options, comm.size)
+        report, shown = plan.as_dict(), tables.of_explanation(plan)
+        if options.estimate or given:
+            machine = _machine(given, options)
+            estimates = _estimates(plan, machine)
+            shown.append(tables.of_estimates(machine, estimates))
+            report["estimate"] = {
+                "machine": {k: v if v < math.inf else None for k, v in asdict(machine).items()},
+                "steps": [
+                    {"ranks": e.ranks, "seconds": e.seconds} | e._asdict() for e in estimates
+                ],
+            }
+        if comm.rank == 0:
+            text = json.dumps(report, indent=2)
+            if options.json not in (None, "-"):
+                Path(options.json).write_text(text + "\n")
+            print(text if options.json == "-" else tables.as_text(shown))
+    return 0
+
+
+def _explanation(options: argparse.Namespace, job_size: int) -> Explanation:
+    if options.grid and options.ranks:
+        check_grid(options.grid, options.ranks)
+    (trainer, model, data, optimizer), _ = experiment(options)
+    with UsersModules() as modules:
+        dims = dims_of(open_splits(data, modules, model, trainer.random_seed or model.seed))
+    grid = options.grid or options.ranks or job_size
+    settings = optimizer, grid, options.dtype, options.backend, options.rank
+    return model.explain(trainer.mini_batch_size, dims, *settings)
+
+
+def _machine(given: dict[str, float], options: argparse.Namespace) -> Machine:
+    """With another machine's flop rate, this one's memory would mislead."""
+    rates = {}
+    if not given.keys() >= {"latency", "bandwidth", "flop_rate"}:
+        rates = asdict(Machine.measure(options.dtype, options.backend))
+    if "flop_rate" in given:
+        rates = {name: rates[name] for name in rates.keys() & {"latency", "bandwidth"}}
+    return Machine(**rates | given)
+
+
+def _estimates(plan: Explanation, machine: Machine) -> list[Estimate]:
+    """For each power of two, and for the grid that was asked for."""
+    by_grid = {e.grid: e for e in [*plan.scaling(machine), plan.estimate(machine)]}
+    return sorted(by_grid.values(), key=lambda estimate: estimate.ranks)

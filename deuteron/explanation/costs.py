@@ -1,0 +1,149 @@
+"""One rank's costs in one training step, as plain values."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from deuteron.explanation import tables
+from deuteron.explanation.machine import Estimate, Machine
+from distmat.blocking import UnfitGrid
+from distmat.comm.tracing import Event
+
+RANK_COUNTS = tuple(2**power for power in range(13))
+
+
+@dataclass
+class Transfer:
+    """A step of a redistribution, a collective, or as a rule both.
+
+    `move`, `source` and `target` are empty for a bare collective. A filter has no `event`.
+    """
+
+    phase: str
+    move: str = ""
+    source: str = ""
+    target: str = ""
+    event: Event | None = None
+    partners: int = 0  # the ranks that this one exchanges data with
+
+
+@dataclass
+class WeightsCost:
+    """The bytes are this rank's share."""
+
+    name: str
+    dims: tuple[int, ...]
+    layout: str
+    bytes: int
+    state_bytes: int
+
+
+@dataclass
+class LayerCost:
+    """A layer, with the weights that it is the first to use. Each of `fusions` is one loop."""
+
+    name: str
+    type: str
+    dims: list[tuple[int, ...]] = field(default_factory=list)
+    input_layouts: list[str] = field(default_factory=list)
+    output_layouts: list[str] = field(default_factory=list)
+    output_bytes: int = 0
+    gemm_variant: str = ""
+    flops: int = 0
+    weights: list[WeightsCost] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    fusions: list[str] = field(default_factory=list)
+
+    @property
+    def events(self) -> list[Event]:
+        return [transfer.event for transfer in self.transfers if transfer.event]
+
+
+class Memory(NamedTuple):
+    """Bytes. The `temporaries` are activations, gradients and buffers, which share by lifetime."""
+
+    weights: int
+    optimizer_state: int
+    temporaries: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+@dataclass(repr=False)
+class Explanation:
+    """What `Model.explain` returns. Print it, show it in a notebook, or take `to_json()`.
+
+    `events` are what `distmat.trace()` lists for a real step on this rank, in order. `kernels`
+    has the flops and the bytes of each local call.
+    """
+
+    grid: tuple[int, int]
+    rank: int
+    batch_size: int
+    dtype: str
+    backend: str
+    layers: list[LayerCost]
+    events: list[Event]
+    kernels: list[tuple[int, int]]
+    memory: Memory
+    on_ranks: Callable[[int], Explanation] = field(compare=False)
+
+    @property
+    def flops(self) -> int:
+        return sum(layer.flops for layer in self.layers)
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(event.bytes_sent for event in self.events)
+
+    @property
+    def bytes_received(self) -> int:
+        return sum(event.bytes_received for event in self.events)
+
+    def estimate(self, machine: Machine) -> Estimate:
+        """The step's time by a simple model. Nothing is taken to overlap."""
+        transfers = (transfer for layer in self.layers for transfer in layer.transfers)
+        return Estimate(
+            self.grid,
+            sum(machine.kernel_seconds(*kernel) for kernel in self.kernels),
+            sum(machine.message_seconds(t.event, t.partners) for t in transfers if t.event),
+            self.memory.total,
+        )
+
+    def scaling(self, machine: Machine, ranks: Iterable[int] = RANK_COUNTS) -> list[Estimate]:
+        """Estimates for the same mini-batch on the default grid of each of these rank counts.
+
+        Counts that a layer's `parallel_strategy` does not divide are left out.
+        """
+        estimates = []
+        for count in ranks:
+            try:
+                estimates.append(self.on_ranks(count).estimate(machine))
+            except UnfitGrid:
+                continue
+        return estimates
+
+    def as_dict(self) -> dict[str, Any]:
+        settings = ("grid", "rank", "batch_size", "dtype", "backend")
+        totals = {name: getattr(self, name) for name in ("flops", "bytes_sent", "bytes_received")}
+        totals |= {"kernels": len(self.kernels), "collectives": len(self.events)}
+        return {name: getattr(self, name) for name in settings} | {
+            "layers": [dataclasses.asdict(layer) for layer in self.layers],
+            "totals": totals,
+            "memory": self.memory._asdict() | {"total": self.memory.total},
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.as_dict(), indent=2)
+
+    def __repr__(self) -> str:
+        return tables.as_text(tables.of_explanation(self))
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(tables.of_explanation(self))

@@ -1,0 +1,193 @@
+"""Recording one rank's step without its memory or its peers, and reading the costs off it.
+
+It is the recording that training would replay, so its messages are exact by construction.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deuteron.engine.network import Network
+from deuteron.engine.phases import phase_of
+from deuteron.engine.session import Session
+from deuteron.engine.step import Hooks, RecordedStep, StepKind
+from deuteron.explanation.costs import Explanation, LayerCost, Memory, Transfer, WeightsCost
+from deuteron.optimizers import Optimizer
+from distmat import DistMatrix, Grid, world
+from distmat.comm.communicator import Message
+from distmat.comm.world import planned_world
+from distmat.planner import Move
+from dnnlib import Backend
+from dnnlib.profiling import Path
+from dnnlib.recording.fusion import JOINT
+from dnnlib.recording.tape import Recording, without_collection
+from layers import Layer, Weights
+from layers.layer import form_name
+from operators.arguments import checked_count
+
+MOST_RANKS = 2**20
+
+_ELSEWHERE = np.empty(0, np.uint8)  # as a buffer's storage, it keeps that out of the arena
+
+
+def planned_grid(grid: Any, rank: int | None = None) -> Grid:
+    """A grid of ranks that do not exist, as one of them sees it."""
+    grid = Grid.tall(world()) if grid is None else grid
+    if isinstance(grid, Grid):
+        return Grid(_ranks(grid.size, grid.rank if rank is None else rank), grid.height, grid.order)
+    if not isinstance(grid, tuple | list):
+        return Grid.tall(_ranks(checked_count("grid, as a number of ranks,", grid, 1), rank or 0))
+    if len(grid) != 2:
+        raise ValueError(f"grid must be (rows, columns) or a number of ranks, not {grid!r}")
+    height, width = (checked_count("each side of the grid", side, 1) for side in grid)
+    return Grid(_ranks(height * width, rank or 0), height)
+
+
+def _ranks(size: int, rank: int) -> Any:
+    if size > MOST_RANKS:
+        raise ValueError(f"a grid of {size:,} ranks is too large; explain at most {MOST_RANKS:,}")
+    if checked_count("rank", rank, least=0) >= size:
+        raise ValueError(f"the grid has {size:,} rank(s), so rank must be below that, not {rank}")
+    return planned_world(size, rank)
+
+
+@dataclass
+class Planner:
+    """A model and its settings, but for the grid."""
+
+    network_on: Callable[[Grid], Network]
+    batch_size: int
+    micro_batch_size: int | None
+    optimizer: Optimizer | None
+    hooks: Hooks
+    backend: Backend
+
+    def explain(self, grid: Grid) -> Explanation:
+        with without_collection():
+            session = self._session(grid)
+            purpose: Any = "train" if session.can_train else "gradients"
+            step = RecordedStep(session.machinery, StepKind(purpose, self.batch_size))
+            rows = _Rows(session, step)
+            events, kernels = rows.add_transfers(step.recording), rows.add_kernels(step)
+        stored = [weights for row in rows.all for weights in row.weights]
+        return Explanation(
+            (grid.height, grid.width),
+            grid.rank,
+            self.batch_size,
+            session.network.dtype.name,
+            self.backend.name,
+            rows.all,
+            events,
+            kernels,
+            Memory(sum(w.bytes for w in stored), sum(w.state_bytes for w in stored), step.nbytes),
+            lambda count: self.explain(planned_grid(count)),
+        )
+
+    def _session(self, grid: Grid) -> Session:
+        """Within a recording, weights and optimizer state are placeholders."""
+        network = self.network_on(grid)
+        with Recording():
+            session = Session(network, self.batch_size, 0, self.backend, self.micro_batch_size)
+            session.set_optimizer(self.optimizer)
+        session.set_hooks(self.hooks)
+        for weights in network.weights:
+            for matrix in (weights.values, *_state(session, weights)):
+                matrix.local.buffer.storage = _ELSEWHERE
+        return session
+
+
+class _Rows:
+    """One for each layer of the step, and a last one for the objective and the callbacks."""
+
+    def __init__(self, session: Session, step: RecordedStep) -> None:
+        self._layers = session.network.layer_by_name
+        self._by_layer: dict[str, LayerCost] = {}
+        self._by_weights: dict[str, LayerCost] = {}
+        for layer in session.network.layers:
+            row = self._by_layer[layer.name] = _new_row(layer, session.network, step)
+            for weights in layer.weights:
+                if weights.name not in self._by_weights:
+                    self._by_weights[weights.name] = row
+                    row.weights.append(_weights_cost(session, weights))
+        self.all = [*self._by_layer.values(), LayerCost("objective", "")]
+
+    def add_transfers(self, recording: Recording) -> list[Any]:
+        """No pass drops a collective. A move's is the first one after its remark."""
+        subjects = (call.kernel.subject(call.arguments) for call in recording.calls)
+        messages = {k: found for k, found in enumerate(subjects) if isinstance(found, Message)}
+        positions, placed = list(messages), {}
+        for position, label, regions, move in recording.remarks:
+            if isinstance(move, Move):
+                transfer = Transfer(
+                    phase_of(regions), move.kind, str(move.source), str(move.target)
+                )
+                if move.source.mesh.size(move.dims) > 1:
+                    position = positions[bisect.bisect_left(positions, position)]
+                    placed[position, True] = label, regions, transfer
+                else:
+                    placed[position, False] = label, regions, transfer
+        for position, (event, collective, _) in messages.items():
+            call = recording.calls[position]
+            bare = call.label, call.regions, Transfer(phase_of(call.regions))
+            transfer = placed.setdefault((position, True), bare)[2]
+            transfer.event, transfer.partners = event, collective.partners
+        for key in sorted(placed):
+            label, regions, transfer = placed[key]
+            self._owner(label, regions).transfers.append(transfer)
+        return [message.event for message in messages.values()]
+
+    def add_kernels(self, step: RecordedStep) -> list[tuple[int, int]]:
+        kernels = []
+        for call in step.plan.calls:
+            if call.kernel.subject(call.arguments) is not None:
+                continue
+            flops = call.kernel.flops(**call.arguments) if call.kernel.flops else 0
+            kernels.append((flops, sum(array.nbytes for array in call.arrays())))
+            names = call.label.split(JOINT)
+            row = self._owner(names[0], call.regions)
+            row.flops += flops
+            if flops and row.type:
+                row.gemm_variant = self._layers[row.name].gemm_variant()
+            if (
+                len(names) > 1
+                and (fusion := f"{phase_of(call.regions)}: {call.label}") not in row.fusions
+            ):
+                row.fusions.append(fusion)
+        return kernels
+
+    def _owner(self, name: str, regions: Path) -> LayerCost:
+        """A layer, weights and the objective may all have one name."""
+        phase = phase_of(regions)
+        found = self._by_weights if phase in ("gradient", "update") else self._by_layer
+        return self.all[-1] if phase == "totals" else found.get(name, self.all[-1])
+
+
+def _new_row(layer: Layer, network: Network, step: RecordedStep) -> LayerCost:
+    inputs = (
+        layer.input_form(k) or source.layer.output_form(source.output)
+        for k, source in enumerate(network.sources[layer])
+    )
+    return LayerCost(
+        layer.name,
+        type(layer).__name__,
+        layer.output_dims,
+        list(map(form_name, inputs)),
+        [form_name(layer.output_form(k)) for k in range(len(layer.output_dims))],
+        step.output_bytes(layer),
+    )
+
+
+def _weights_cost(session: Session, weights: Weights) -> WeightsCost:
+    state = sum(matrix.local.nbytes for matrix in _state(session, weights))
+    own = weights.values.local.nbytes
+    return WeightsCost(weights.name, weights.shape.dims, weights.dist_name, own, state)
+
+
+def _state(session: Session, weights: Weights) -> list[DistMatrix]:
+    state = session.optimizers.get(weights)
+    return list(state.matrices.values()) if state else []

@@ -1,0 +1,139 @@
+"""Where the time of real steps went: a timeline in Chrome's trace format, and its sums.
+
+A rank in a collective is *waiting* until the last member has started that collective. The rest of
+its time there counts as the message's own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from deuteron.engine.phases import LOADING, phase_of
+from deuteron.explanation.tables import Table, in_seconds
+from distmat.comm.communicator import Message, Request
+from dnnlib.profiling import Span
+
+_KINDS = "kernel", "collective", "waiting", "input"
+_MOST_LISTED = 10
+
+
+class TimedStep(NamedTuple):
+    number: int
+    start: float
+    stop: float
+    spans: list[Span]
+
+
+class Slice(NamedTuple):
+    """A bar of the timeline. Steps hold layers, which hold the `_KINDS`."""
+
+    kind: str
+    name: str
+    start: float
+    stop: float
+    layer: str = ""
+    details: dict[str, Any] | None = None
+    collective: str = ""  # the same on all of its members
+
+
+def slices_of(steps: Sequence[TimedStep], origin: float) -> list[Slice]:
+    """One rank's, each before those that it holds."""
+    slices, entered = [], Counter[tuple[int, ...]]()
+    posted: dict[Request | None, tuple[dict[str, Any], str]] = {}
+
+    def leaf(span: Span) -> Slice:
+        name, layer = span.path[-1], span.path[0] if len(span.path) > 1 else ""
+        if isinstance(span.subject, Message):
+            event, collective, request = span.subject
+            entered[members := collective.comm.members] += 1
+            posted[request] = vars(event), f"{hash(members)} {entered[members]}"
+            return Slice("collective", name, span.start, span.stop, layer, *posted[request])
+        if isinstance(span.subject, Request) and span.subject in posted:
+            name = f"finish {posted[span.subject][0]['op']}"
+            return Slice("collective", name, span.start, span.stop, layer, *posted[span.subject])
+        return Slice("input" if name == LOADING else "kernel", name, span.start, span.stop, layer)
+
+    for step in steps:
+        slices.append(Slice("step", f"step {step.number}", step.start, step.stop))
+        for name, spans in itertools.groupby(_innermost(step.spans), _layer_and_phase):
+            leaves = list(map(leaf, spans))
+            if name:
+                slices.append(Slice("layer", name, leaves[0].start, leaves[-1].stop))
+            slices += leaves
+    return [x._replace(start=x.start - origin, stop=x.stop - origin) for x in slices]
+
+
+def _innermost(spans: Sequence[Span]) -> Iterator[Span]:
+    """A region's span comes right after those of all that it held."""
+    for before, span in itertools.pairwise([None, *spans]):
+        if span and not (before and span.start <= before.start):
+            yield span
+
+
+def _layer_and_phase(span: Span) -> str:
+    is_layer = len(span.path) > 1 and span.path[0] != LOADING
+    return f"{span.path[0]} {phase_of(span.path)}" if is_layer else ""
+
+
+def add_waiting(ranks: Sequence[list[Slice]]) -> None:
+    """Put a slice for the wait into each collective that a rank was in before the last one came."""
+    last_start: dict[str, float] = {}
+    for slices in ranks:
+        starts = {x.collective: x.start for x in reversed(slices) if x.collective}
+        last_start |= {key: max(start, last_start.get(key, start)) for key, start in starts.items()}
+    for slices in ranks:
+        last_part = {x.collective: x for x in slices if x.collective}  # posting does not wait
+        slices += [
+            Slice("waiting", "waiting", x.start, min(x.stop, last_start[key]), x.layer)
+            for key, x in last_part.items()
+            if x.start < last_start[key]
+        ]
+
+
+def as_trace(ranks: Sequence[Sequence[Slice]]) -> dict[str, Any]:
+    """Each rank is a process. Times are in µs, rounded to whole ns so that slices still nest."""
+    first = min((x.start for slices in ranks for x in slices), default=0.0)
+    events: list[dict[str, Any]] = []
+    for rank, slices in enumerate(ranks):
+        place = {"pid": rank + 1, "tid": rank + 1}
+        for part in ("process", "thread"):
+            events.append(
+                {"ph": "M", "name": f"{part}_name", "args": {"name": f"rank {rank}"}} | place
+            )
+        for x in slices:
+            start, stop = (round((moment - first) * 1e9) for moment in (x.start, x.stop))
+            times = {"ts": start / 1e3, "dur": (stop - start) / 1e3}
+            details = {"args": x.details} if x.details else {}
+            events.append({"ph": "X", "name": x.name, "cat": x.kind} | times | place | details)
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def summary(ranks: Sequence[Sequence[Slice]]) -> list[Table]:
+    """Means over the steps and the ranks."""
+    count = sum(x.kind == "step" for slices in ranks for x in slices)
+    if not count:
+        return [Table("No training step ran, so the timeline is empty.")]
+    totals: dict[str, float] = defaultdict(float)
+    by_layer: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for x in itertools.chain(*ranks):
+        for sums in (totals, by_layer[x.layer]):
+            sums[x.kind] += (x.stop - x.start) / count
+            if x.kind == "waiting":
+                sums["collective"] -= (x.stop - x.start) / count
+    step, parts = totals["step"], [totals[kind] for kind in _KINDS]
+    names = "kernels", "messages", "waiting for other ranks", "loading the batch", "Python"
+    overall = [
+        [name, in_seconds(seconds), f"{seconds / step:.0%}"]
+        for name, seconds in zip(names, [*parts, step - sum(parts)], strict=True)
+    ]
+    layers = [(sum(sums.values()), name, sums) for name, sums in by_layer.items() if name]
+    slowest = [
+        [name, *(in_seconds(sums[kind]) for kind in _KINDS[:3]), f"{seconds / step:.0%}"]
+        for seconds, name, sums in sorted(layers, key=lambda row: -row[0])[:_MOST_LISTED]
+    ]
+    title = f"A step takes {in_seconds(step)}, as the mean of {count // len(ranks)} on each rank"
+    header = "layer or weights", "kernels", "messages", "waiting", "share"
+    return [Table(title, ("part", "time", "share"), overall), Table("The slowest", header, slowest)]

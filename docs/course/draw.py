@@ -4,6 +4,7 @@ from pathlib import Path
 
 from distmat import MC, MR, STAR, VC, Communicator, DistMatrix, DistTensor, Grid, simulate
 from distmat.pictures import svg
+from distmat.pictures.figure import Figure, figure_of
 
 FOLDER = Path(__file__).parent / "pictures"
 
@@ -42,10 +43,14 @@ def on_four_ranks(comm: Communicator) -> dict[str, str]:
 
 def on_two_ranks(comm: Communicator) -> dict[str, str]:
     grid = Grid(comm)
-    return {
-        name: svg(DistTensor(grid, (1, 6, 8), {axis: 2}, backend="numpy"), f"Split by {name}")
-        for name, axis in [("tokens", "channel"), ("features", "width")]
-    }
+
+    def split_by(name, axis):
+        (panel,) = figure_of(DistTensor(grid, (1, 6, 8), {axis: 2}, backend="numpy")).panels
+        notes = ["Each cell shows the rank that owns the entry."]
+        notes += ["Tokens run down, and features run across."]
+        return svg(Figure(f"6 tokens × 8 features, split by {name}", [panel], notes))
+
+    return {"tokens": split_by("tokens", "channel"), "features": split_by("features", "width")}
 
 
 def pictures() -> dict[str, str]:

@@ -1,23 +1,149 @@
-"""Every Python block of the manual runs as it stands."""
+"""The manual's blocks and the examples run, and the course's pictures are current."""
 
+import json
+import os
 import re
+import runpy
 import sys
+import sysconfig
+import textwrap
 
 import pytest
 
-from tests.support import jobs
+from tests.support import data_files, jobs
+from tests.support.idx import write_bars
 
-PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
-BLOCKS = {
-    f"{page.stem}-{index}": block
-    for page in PAGES
-    for index, block in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+DOCS = jobs.ROOT / "docs"
+MANUAL = {
+    str(page.relative_to(jobs.ROOT)): page.read_text("utf-8")
+    for page in [jobs.ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 }
 
+# A command of an `sh` block runs if it matches RUNS. Any other needs a reason here.
+RUNS = r"(\w+=\S+ )*(\.venv/bin/)?(deuteron|python|pytest) "
+CANNOT_RUN = {
+    r"make ": "it installs, or starts this suite; .ci/run calls make",
+    r"pip install ": "it downloads, and would change the environment under test",
+    r"module load |srun |export .*\$SLURM_": "it needs a cluster",
+    r"deuteron run .*examples/gpt2\.py": "it downloads a model; tests/peers runs the example",
+}
 
-@pytest.mark.parametrize("name", BLOCKS)
-def test_block_runs(name, tmp_path):
-    runner = ["-m", "pytest"] if "import pytest" in BLOCKS[name] else []
-    script = jobs.write_script(tmp_path, BLOCKS[name])
-    done = jobs.call([sys.executable, *runner, script], cwd=tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
+# The test that starts each example as a script.
+EXAMPLES = {
+    "cosmoflow.py": "test_docs.py",
+    "custom_layer.py": "deuteron/test_cli.py",
+    "gpt2.py": "peers/test_transformers.py",
+    "lbann_lenet.py": "deuteron/test_compat.py",
+}
+
+# Starting Python takes longer than most blocks do, so a page's blocks share one process.
+RUN_EACH = """
+import json, runpy, sys
+
+for script in json.loads(sys.argv.pop()):
+    print(f"running {script}", file=sys.stderr, flush=True)
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as stop:
+        if stop.code:
+            raise
+"""
+
+
+def blocks_of(page):
+    """The line where each block starts, its language, and its text."""
+    text = MANUAL[page]
+    for block in re.finditer(r"(?ms)^( *)```(\w*)\n(.*?)^\1```", text):
+        yield text.count("\n", 0, block.start(3)) + 1, block[2], textwrap.dedent(block[3])
+
+
+def scripts_of(page):
+    """Each Python block, under a file name that tells where it is."""
+    stem = re.sub(r"\W", "_", page)
+    return {f"{stem}_{line}.py": text for line, kind, text in blocks_of(page) if kind == "python"}
+
+
+def commands_of(page):
+    text = "".join(text for _, kind, text in blocks_of(page) if kind == "sh")
+    lines = map(str.strip, text.replace("\\\n", " ").splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def runnable_commands_of(page):
+    return [
+        command
+        for command in commands_of(page)
+        if re.match(RUNS, command) and not re.match("|".join(CANNOT_RUN), command)
+    ]
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if scripts_of(page)])
+def test_python_blocks_run(page, tmp_path):
+    blocks = scripts_of(page)
+    for name, source in blocks.items():
+        jobs.write_script(tmp_path, source, name)
+    tests = [name for name, source in blocks.items() if "import pytest" in source]
+    scripts = [name for name in blocks if name not in tests]
+    commands = [["-c", RUN_EACH, json.dumps(scripts)]] if scripts else []
+    commands += [["-m", "pytest", *tests]] if tests else []
+    for command in commands:
+        done = jobs.call([sys.executable, *command], cwd=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def write_inputs(folder):
+    """Small files under the names that the manual's commands use."""
+    (folder / ".venv").symlink_to(sys.prefix)
+    (folder / "examples").symlink_to(jobs.ROOT / "examples")
+    flowers = data_files.frame(*data_files.flowers())
+    flowers.to_csv(folder / "flowers.csv", index=False)
+    flowers.drop(columns="species").to_csv(folder / "new-flowers.csv", index=False)
+    (folder / "fashion-mnist").mkdir()
+    write_bars(folder / "fashion-mnist", side=16)
+    lenet = (jobs.ROOT / "examples" / "lbann_lenet.py").read_text()
+    (folder / "script.py").write_text(lenet.replace("required=True", "default='fashion-mnist'"))
+    (folder / "model.py").write_text(next(iter(scripts_of("README.md").values())))
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if runnable_commands_of(page)])
+def test_commands_run(page, tmp_path):
+    write_inputs(tmp_path)
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    env = {"PATH": path, "DEUTERON_BACKEND": "numpy"}  # which compiles nothing
+    for command in runnable_commands_of(page):
+        here = command.replace("/usr/share/datasets/", "")
+        done = jobs.call(["bash", "-eo", "pipefail", "-c", here], env, cwd=tmp_path)
+        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+
+
+def test_no_block_is_passed_over():
+    languages = {(page, kind) for page in MANUAL for _, kind, _ in blocks_of(page)}
+    assert [pair for pair in languages if pair[1] not in ("python", "sh", "text", "toml")] == []
+    commands = [command for page in MANUAL for command in commands_of(page)]
+    assert [c for c in commands if not re.match("|".join([RUNS, *CANNOT_RUN]), c)] == []
+    assert [start for start in CANNOT_RUN if not any(re.match(start, c) for c in commands)] == []
+
+
+def test_each_example_has_a_test():
+    assert sorted(path.name for path in (jobs.ROOT / "examples").glob("*.py")) == sorted(EXAMPLES)
+    for example, test in EXAMPLES.items():
+        assert example in (jobs.ROOT / "tests" / test).read_text()
+
+
+def test_the_cosmoflow_example_trains(tmp_path):
+    script, options = jobs.ROOT / "examples" / "cosmoflow.py", ("--side", 8, "--samples", 16)
+    done = jobs.deuteron(
+        "run", "-n", 2, script, *options, env={"DEUTERON_BACKEND": "numpy"}, cwd=tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    assert "epoch 8/8" in done.stdout
+    assert done.stdout.count("Always guessing the mean") == 1
+
+
+def test_pictures_are_current():
+    drawn = runpy.run_path(str(DOCS / "course" / "draw.py"))["pictures"]()
+    stored = {
+        path.name: path.read_text("utf-8") for path in (DOCS / "course" / "pictures").glob("*.svg")
+    }
+    stale = sorted(name for name in drawn | stored if drawn.get(name) != stored.get(name))
+    assert not stale, "run `python docs/course/draw.py`"

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA ?= $(if $(findstring CUDA Version: 12,$(shell nvidia-smi 2>/dev/null)),cuda12,cuda13)
 
-.PHONY: run test test-peers test-cuda test-gpu lint bench bench-gpu gpu clean
+.PHONY: run test test-peers test-cuda test-gpu lint docs bench bench-gpu gpu clean
 
 run: $(VENV)/installed-base
 	$(BIN)/deuteron train -n 2
@@ -23,6 +23,8 @@ test-gpu: gpu $(VENV)/installed-test
 	$(BIN)/python -m tests.gpu
 
 bench-gpu: gpu
+	@test $(CUDA) = cuda13 || $(BIN)/python -c "import torch" || (echo "pip's PyTorch would \
+	replace CUDA 12's cuDNN. Install its CUDA 12 build into $(VENV) first." >&2; exit 1)
 	$(BIN)/pip install --quiet --disable-pip-version-check torch transformers
 	$(BIN)/python -m benchmarks.gpu
 
@@ -36,12 +38,16 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The manual as a site. Read it with `.venv/bin/python -m http.server -b localhost -d site`.
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build --strict
+
 # `make bench NAMES=reference_step` runs only that one.
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(NAMES)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info .*_cache .hypothesis
+	rm -rf $(VENV) build dist site *.egg-info .*_cache .hypothesis
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

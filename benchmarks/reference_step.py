@@ -35,8 +35,8 @@ def deuteron_model(size, layout="model_parallel", backend=None):
     return model, batch
 
 
-def deuteron_step(**options):
-    model, batch = deuteron_model(**options)
+def deuteron_step(size, **options):
+    model, batch = deuteron_model(size, **options)
     return stepping(lambda: model.train_step(batch))
 
 

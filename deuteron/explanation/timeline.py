@@ -94,20 +94,19 @@ def add_waiting(ranks: Sequence[list[Slice]]) -> None:
 
 
 def as_trace(ranks: Sequence[Sequence[Slice]]) -> dict[str, Any]:
-    """Each rank is a process. Times are in µs, rounded to whole ns so that slices still nest."""
+    """Each rank is a thread. Times are in µs, rounded to whole ns so that slices still nest."""
     first = min((x.start for slices in ranks for x in slices), default=0.0)
-    events: list[dict[str, Any]] = []
+    # Perfetto writes a number behind each name, and takes thread 0 for the process itself.
+    job: dict[str, Any] = {"pid": len(ranks) + 1}
+    events = [{"ph": "M", "name": "process_name", "args": {"name": "job"}} | job]
     for rank, slices in enumerate(ranks):
-        place = {"pid": rank + 1, "tid": rank + 1}
-        for part in ("process", "thread"):
-            events.append(
-                {"ph": "M", "name": f"{part}_name", "args": {"name": f"rank {rank}"}} | place
-            )
+        place, name = job | {"tid": rank + 1}, f"rank {rank}, track"
+        events.append({"ph": "M", "name": "thread_name", "args": {"name": name}} | place)
         for x in slices:
             start, stop = (round((moment - first) * 1e9) for moment in (x.start, x.stop))
             times = {"ts": start / 1e3, "dur": (stop - start) / 1e3}
             details = {"args": x.details} if x.details else {}
-            events.append({"ph": "X", "name": x.name, "cat": x.kind} | times | place | details)
+            events.append({"ph": "X", "name": x.name, "cat": x.kind, **times, **place, **details})
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 

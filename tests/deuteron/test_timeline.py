@@ -15,7 +15,7 @@ NAP = 0.05
 
 def slices(path, rank):
     events = json.loads(path.read_text())["traceEvents"]
-    return [event for event in events if event["ph"] == "X" and event["pid"] == rank + 1]
+    return [event for event in events if event["ph"] == "X" and event["tid"] == rank + 1]
 
 
 def assert_nested(events):

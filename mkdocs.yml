@@ -96,6 +96,7 @@ nav:
       - performance.md
   - API reference:
       - api/deuteron.md
+      - api/deuteron.explanation.md
       - api/deuteron.models.md
       - api/deuteron.modules.md
       - api/layers.md

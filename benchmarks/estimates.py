@@ -53,7 +53,9 @@ def main():
     errors = []
     for name, build in MODELS.items():
         machine = Machine.measure()  # anew, since a shared machine's speed drifts
-        jobs = [Contender(f"{p} rank(s)", real_step, {"name": name, "ranks": p}, p, 1) for p in (1, 2)]
+        jobs = [
+            Contender(f"{p} rank(s)", real_step, {"name": name, "ranks": p}, p, 1) for p in (1, 2)
+        ]
         for ranks, result in enumerate(compare(name, jobs).values(), 1):
             estimate = build(ranks)[0].explain(grid=ranks).estimate(machine).seconds
             errors.append(estimate / result.seconds - 1)

@@ -217,6 +217,8 @@ def common(a: range, b: range) -> range:
     """The indices in both, by the Chinese remainder theorem."""
     if not (a and b) or (b.start - a.start) % (divisor := math.gcd(a.step, b.step)):
         return range(0)
+    if a.step == 1 and a.start <= b.start:  # a whole axis, as a rule
+        return range(b.start, min(a.stop, b.stop), b.step)
     step = math.lcm(a.step, b.step)
     turns = (b.start - a.start) // divisor * pow(a.step // divisor, -1, b.step // divisor)
     lowest = max(a.start, b.start)

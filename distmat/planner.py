@@ -46,6 +46,11 @@ class Move:
     def comm_name(self) -> str:
         return "all" if self.kind == "general" else dims_name(self.dims)
 
+    @property
+    def is_idle(self) -> bool:
+        """On a grid with one diagonal, a route to MD ends by gathering among one rank."""
+        return self.kind == "all-gather" and self.source.mesh.size(self.dims) == 1
+
     def words(self, shape: Sequence[int], rank: int) -> int:
         """The entries that `rank` receives from other ranks."""
         return self.words_of(shape, [rank])[0]
@@ -96,9 +101,10 @@ class Route:
     def __str__(self) -> str:
         size = "×".join(map(str, self.shape))
         lines = [f"{self.source} → {self.target}, {size}: {self.words} words per rank"]
-        for move in self.moves:
+        moves = [move for move in self.moves if not move.is_idle]
+        for move in moves:
             cost = f"on {move.comm_name}, {self._most_words(move)} words" if move.dims else "local"
-            reached = self.target if move is self.moves[-1] else move.target
+            reached = self.target if move is moves[-1] else move.target
             lines.append(f"  {move.kind} to {reached}: {cost}")
         return "\n".join(lines)
 

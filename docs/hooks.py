@@ -22,6 +22,7 @@ from mkdocs.structure.files import File, Files
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = [
     "deuteron",
+    "deuteron.explanation",
     "deuteron.models",
     "deuteron.modules",
     "layers",

@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from deuteron.explanation.machine import Estimate, Machine
 
 _FIGURE = re.compile(r"[\d.,]+( ?[\wµ%]+)?|")
+_SPELLED = {  # as a redistribution's moves are
+    "allreduce": "all-reduce",
+    "allgather": "all-gather",
+    "alltoall": "all-to-all",
+    "reduce_scatter": "reduce-scatter",
+}
 
 
 class Table(NamedTuple):
@@ -102,10 +108,8 @@ def _transfer_rows(layers: Sequence[LayerCost]) -> list[list[str]]:
             rows.append([name, phase, move, "", "", str(count), "", "", layouts])
             continue
         traffic = (in_units(count * n) for n in (event.bytes_sent, event.bytes_received))
-        group = event.comm, f"{event.size:,}"
-        rows.append(
-            [event.label or name, phase, move or event.op, *group, str(count), *traffic, layouts]
-        )
+        step = move or _SPELLED.get(event.op, event.op), event.comm, f"{event.size:,}"
+        rows.append([event.label or name, phase, *step, str(count), *traffic, layouts])
     return rows
 
 
@@ -158,7 +162,8 @@ def _bytes(nbytes: int) -> str:
 
 def _metric(value: float, unit: str) -> str:
     power = int(min(math.log10(max(value, 1)), 18)) // 3
-    return f"{value / 1000**power:.1f} {' kMGTPE'[power].strip()}{unit}".strip()
+    scaled = f"{value / 1000**power:.1f} {'kMGTPE'[power - 1]}" if power else f"{value:.3g} "
+    return f"{scaled}{unit}".strip()
 
 
 def in_seconds(seconds: float) -> str:

@@ -80,9 +80,9 @@ def route_figure(route: Route, grid: Grid | None = None) -> Figure:
     source, target, shape = route.source, route.target, route.shape
     axes = () if _is_of_matrix(source) else axis_names(len(shape))
     panels, total = [Panel(tables(source, shape), "start", _name(source), axes)], 0
-    moves = [move for move in route.moves if not _is_idle(move)]
+    moves = [move for move in route.moves if not move.is_idle]
     for number, move in enumerate(moves, 1):
-        total += (words := max(move.words(shape, rank) for rank in source.mesh.ranks))
+        total += (words := max(move.words_of(shape, source.mesh.ranks)))
         heading = f"{number}. {_collective(move)}: {_count(words, 'word')}"
         # The planner drops dimensions of size 1, but the last panel should bear the name asked for.
         reached = target if number == len(moves) else move.target
@@ -95,11 +95,6 @@ def route_figure(route: Route, grid: Grid | None = None) -> Figure:
     title = f"{_name(source)} → {_name(target)}, {_size(shape)}: {_count(total, 'word')} per rank"
     mesh = grid.mesh if grid else target.mesh if "MD" in source.mesh.dims else source.mesh
     return Figure(title, panels, [*_notes(panels, shape), cost], _legend(mesh))
-
-
-def _is_idle(move: Move) -> bool:
-    """On a grid with one diagonal, a route to MD ends by gathering among one rank."""
-    return move.kind == "all-gather" and move.source.mesh.size(move.dims) == 1
 
 
 def _collective(move: Move) -> str:

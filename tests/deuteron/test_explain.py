@@ -159,10 +159,12 @@ def test_a_layer_tells_its_layouts_routes_gemm_and_fusions():
 def test_a_filter_is_listed_though_it_sends_nothing():
     x = lbann.Input(data_field="samples")
     y = lbann.FullyConnected(x, num_neurons=4, data_layout="model_parallel", name="fc")
+    tiles = lbann.Tessellate(lbann.WeightsLayer(dims=[2]), dims=[4], data_layout="model_parallel")
+    y = lbann.Add(y, tiles, data_layout="model_parallel")
     plan = lbann.Model(objective_function=lbann.L2Norm2(y)).explain(4, {"samples": 4}, ADAM, (2, 2))
     moves = [t for layer in plan.layers for t in layer.transfers if t.move]
     assert all((t.event is None) == (t.move == "filter") for t in moves)
-    assert {t.move for t in moves} >= {"all-gather", "reduce-scatter"}
+    assert {t.move for t in moves} >= {"filter", "all-gather", "reduce-scatter"}
 
 
 @pytest.mark.parametrize("backend", dnnlib.available_backends())

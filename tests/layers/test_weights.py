@@ -96,7 +96,7 @@ def test_reductions_are_posted_during_backprop_and_awaited_before_the_update():
 
     calls = on_grid((2, 1), work)[0]
     last_backprop = max(k for k, (label, _) in enumerate(calls) if label == "a")
-    posted, awaited = (calls.index(("c_linearity_weights", name)) for name in ("bind", "complete"))
+    posted, awaited = (calls.index(("c_linearity_weights", name)) for name in ("allreduce", "wait"))
     assert posted < last_backprop < awaited
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from deuteron.explanation import tables
 from deuteron.explanation.machine import Estimate, Machine
 from distmat.blocking import UnfitGrid
-from distmat.comm.tracing import Event
+from distmat.comm.tracing import Event, Trace
 
 RANK_COUNTS = tuple(2**power for power in range(13))
 
@@ -75,8 +75,8 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-@dataclass(repr=False)
-class Explanation:
+@dataclass(repr=False, kw_only=True)
+class Explanation(Trace):
     """What `Model.explain` returns. Print it, show it in a notebook, or take `to_json()`.
 
     `events` are what `distmat.trace()` lists for a real step on this rank, in order. `kernels`
@@ -89,7 +89,6 @@ class Explanation:
     dtype: str
     backend: str
     layers: list[LayerCost]
-    events: list[Event]
     kernels: list[tuple[int, int]]
     memory: Memory
     on_ranks: Callable[[int], Explanation] = field(compare=False)
@@ -97,14 +96,6 @@ class Explanation:
     @property
     def flops(self) -> int:
         return sum(layer.flops for layer in self.layers)
-
-    @property
-    def bytes_sent(self) -> int:
-        return sum(event.bytes_sent for event in self.events)
-
-    @property
-    def bytes_received(self) -> int:
-        return sum(event.bytes_received for event in self.events)
 
     def estimate(self, machine: Machine) -> Estimate:
         """The step's time by a simple model. Nothing is taken to overlap."""

@@ -75,17 +75,18 @@ class Planner:
             rows = _Rows(session, step)
             events, kernels = rows.add_transfers(step.recording), rows.add_kernels(step)
         stored = [weights for row in rows.all for weights in row.weights]
+        kept = sum(w.bytes for w in stored), sum(w.state_bytes for w in stored)
         return Explanation(
-            (grid.height, grid.width),
-            grid.rank,
-            self.batch_size,
-            session.network.dtype.name,
-            self.backend.name,
-            rows.all,
             events,
-            kernels,
-            Memory(sum(w.bytes for w in stored), sum(w.state_bytes for w in stored), step.nbytes),
-            lambda count: self.explain(planned_grid(count)),
+            grid=(grid.height, grid.width),
+            rank=grid.rank,
+            batch_size=self.batch_size,
+            dtype=session.network.dtype.name,
+            backend=self.backend.name,
+            layers=rows.all,
+            kernels=kernels,
+            memory=Memory(*kept, step.nbytes),
+            on_ranks=lambda count: self.explain(planned_grid(count)),
         )
 
     def _session(self, grid: Grid) -> Session:

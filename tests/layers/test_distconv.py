@@ -1,5 +1,6 @@
 """Splitting samples with `parallel_strategy` changes no result."""
 
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -199,6 +200,25 @@ def test_a_rank_reads_only_its_own_block():
 
     expected, _ = work(Grid())
     assert on_grid((2, 3), work) == [(pytest.approx(expected), VOLUMES.size // 6)] * 6
+
+
+@pytest.mark.parametrize("chunks", [None, (1, 2, 2, 2, 3)])
+def test_only_blocks_are_read_from_hdf5(chunks, tmp_path, monkeypatch):
+    def watched(dataset, key, read=h5py.Dataset.__getitem__):
+        entries = read(dataset, key)
+        if entries.size:
+            shapes.add(entries.shape[1:])
+        return entries
+
+    def work(grid, samples):
+        return norms(grid, {"train": {"samples": samples, "responses": np.arange(4)}}, 3)
+
+    shapes, expected = set(), work(Grid(), VOLUMES)
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", watched)
+    with h5py.File(tmp_path / "volumes.h5", "w") as file:
+        stored = file.create_dataset("volumes", data=VOLUMES, chunks=chunks)
+        assert on_grid((3, 1), lambda grid: work(grid, stored)) == [pytest.approx(expected)] * 3
+    assert shapes == {(2, 2, 2, 3)}
 
 
 class Slabs(DistConvDataset):

@@ -1,8 +1,9 @@
 """What runs when? Models, training and the command line, under LBANN's Python names.
 
-Reading order: `model` is the user's handle; `engine` sets a graph up and records its steps;
-`experiment` starts a run, which `trainer` loops over the `data` with `optimizers` and `callbacks`.
-`modules` and `models` build graphs, `proto` and `checkpoint` store them, `compat` lets LBANN's
+Reading order: `model` is the user's handle, and `setting_up` gives it a session in the `engine`,
+which records its steps. `experiment` starts `tasks`, here or on ranks that `spawn` starts, and
+`trainer` loops over the `data` with `optimizers` and `callbacks`. `modules` and `models` build
+graphs, `proto` and `checkpoint` store them, `explanation` tells their costs, `compat` lets LBANN's
 scripts in, and `cli` is the command line. `api` lists the public names.
 """
 

@@ -12,6 +12,9 @@ from pathlib import Path
 
 from distmat.comm.launcher import LOCAL_TRANSPORTS, without_launcher
 
+# A rank's output is a pipe even if the launcher's is a terminal, so the launcher sets this.
+_TERMINAL_VARIABLE = "DEUTERON_TERMINAL_COLUMNS"
+
 
 def mpiexec() -> list[str]:
     """`DEUTERON_MPIEXEC`, else the launcher that came with this Python's MPI, else the system's."""
@@ -35,3 +38,16 @@ def job_command(ranks: int, python_arguments: Sequence[str]) -> list[str]:
 def job_environment() -> dict[str, str]:
     """Ranks stay in shared memory, and iterate over sets of strings in the same order."""
     return {**LOCAL_TRANSPORTS, "PYTHONHASHSEED": "0", **without_launcher(os.environ)}
+
+
+def foreground_environment() -> dict[str, str]:
+    """For a job whose output goes where this process's does."""
+    return job_environment() | {_TERMINAL_VARIABLE: str(terminal_columns())}
+
+
+def terminal_columns() -> int:
+    """The width of the terminal that this process's output reaches, or 0 if there is none."""
+    if sys.stdout.isatty():
+        return shutil.get_terminal_size().columns or 80
+    announced = os.environ.get(_TERMINAL_VARIABLE, "")
+    return int(announced) if announced.isdigit() else 0

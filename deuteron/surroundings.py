@@ -7,12 +7,14 @@ import importlib
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from distmat import world
 from operators.arguments import unknown
 
 # Simulated ranks share a process, so the first to come changes it, and the last changes it back.
@@ -24,6 +26,11 @@ _loading: list[str] = []
 def resolved(path: str | Path) -> Path:
     """As it reads from the folder that the caller of `run` is in."""
     return (_outside[0][0] if _outside else Path.cwd()) / Path(path).expanduser()
+
+
+def timestamped(job_name: str) -> str:
+    """LBANN's name for a job's folder. It is the same on all ranks."""
+    return world().allgather_object(f"{time.strftime('%Y%m%d_%H%M%S')}_{job_name}")[0]
 
 
 @contextlib.contextmanager
@@ -48,7 +55,10 @@ def surroundings(work_dir: str | Path | None, environment: Mapping[str, Any]) ->
             folder, variables = _outside.pop()
             os.chdir(folder)
             for name, value in variables.items():
-                os.environ.pop(name) if value is None else os.environ.update({name: value})
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
 
 
 class UsersModules(contextlib.ExitStack):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from deuteron.callbacks.callback import Callback, recorded_hooks
+from deuteron.data.mini_batch import MiniBatch
 from deuteron.data.split import Mode, Split
 from deuteron.engine.progress import Progress
 from deuteron.engine.signature import require_same_run
@@ -17,6 +18,8 @@ from distmat.comm.verdict import failing_together
 from layers import Layer
 from layers.naming import as_list, blaming
 from operators.arguments import checked_count
+
+_PASS_NAMES = {"train": "epoch", "validate": "validation", "test": "test"}  # as in the hooks
 
 
 class Trainer:
@@ -63,7 +66,7 @@ class Run:
         self.batches_done = self.num_batches = 0
         self.latest: dict[str, float] = {}
         self.means: dict[str, float] = {}
-        self.is_resumed = False
+        self.last_epoch, self.is_resumed = self.epoch, False
         self.resources = contextlib.ExitStack()  # for what a callback must undo at the end
         self._python_metrics = python_metrics or {}
         self._kept: dict[Layer, None] = {}
@@ -71,7 +74,7 @@ class Run:
 
     @property
     def progress(self) -> Progress:
-        return self.model.progress
+        return self.session.progress
 
     @property
     def epoch(self) -> int:
@@ -120,30 +123,28 @@ class Run:
         require_same_run(self.model.grid.comm, plan | {"optimizer": self.session.optimizer})
         with self._with_callbacks():
             self._notify("on_train_begin")
-            is_past = (
-                self.epoch + bool(self.progress.samples_done) > self.last_epoch and self.is_resumed
-            )
+            epochs_begun = self.epoch + bool(self.progress.samples_done)
+            is_past = self.is_resumed and epochs_begun > self.last_epoch
             self.progress.next_start = self.last_epoch if is_past else None
             if self.progress.validation_is_due and not is_past:
                 self._close_epoch()
             while self.epoch < self.last_epoch and not self.should_stop:
-                self._pass("train", "epoch", "train")
+                self._pass("train", "train")
                 self._close_epoch()
             self._notify("on_train_end")
-            self._pass("test", "test", "evaluate")
+            self._pass("test", "evaluate")
         if not is_past:
-            self.model.progress = Progress()
+            self.session.progress = Progress()
 
     def _close_epoch(self) -> None:
-        self._pass("validate", "validation", "evaluate")
+        self._pass("validate", "evaluate")
         self.mode, self.progress.validation_is_due = "train", False
         self._notify("on_resumable")
 
     def predict(self, training: bool) -> None:
         """A test that computes only what the callbacks keep."""
-        self.last_epoch = self.epoch
         with self._with_callbacks():
-            self._pass("test", "test", "predict", training)
+            self._pass("test", "predict", training)
 
     @contextlib.contextmanager
     def _with_callbacks(self) -> Iterator[None]:
@@ -153,7 +154,7 @@ class Run:
             self._notify("setup")
             yield
 
-    def _pass(self, mode: Mode, hook: str, purpose: Purpose, training: bool | None = None) -> None:
+    def _pass(self, mode: Mode, purpose: Purpose, training: bool | None = None) -> None:
         if mode not in self.splits:
             return
         split, trains = self.splits[mode], purpose == "train"
@@ -162,13 +163,12 @@ class Run:
         self.mode, self.batches_done = mode, math.ceil(progress.samples_done / size)
         self.num_batches = self.batches_done + len(range(progress.samples_done, len(split), size))
         self.latest, self.means = {}, {}
-        self._notify(f"on_{hook}_begin")
+        self._notify(f"on_{_PASS_NAMES[mode]}_begin")
         shuffle_key = (self.session.seed, self.epoch) if trains else None
         with contextlib.closing(split.batches(progress.samples_done, size, shuffle_key)) as batches:
             for batch in batches:
                 self._notify("on_batch_begin" if trains else "on_batch_evaluate_begin")
-                kept = tuple(self._kept), training, self._keeps_gradients and trains
-                self._step(StepKind(purpose, batch.size, *kept), batch)
+                self._step(batch, purpose, training)
                 self._count(progress, batch.size)
                 self._notify("on_batch_end" if trains else "on_batch_evaluate_end")
                 if trains and progress.samples_done < len(split):
@@ -177,27 +177,27 @@ class Run:
             self.model.history.setdefault(mode, {}).setdefault(name, []).append(mean)
         self.session.epochs_done += trains
         progress.samples_done, progress.totals, progress.validation_is_due = 0, {}, trains
-        self._notify(f"on_{hook}_end")
+        self._notify(f"on_{_PASS_NAMES[mode]}_end")
 
     def _count(self, progress: Progress, size: int) -> None:
-        self.batches_done, progress.samples_done = (
-            self.batches_done + 1,
-            progress.samples_done + size,
-        )
+        self.batches_done += 1
+        progress.samples_done += size
         for name, value in self.latest.items():
             progress.totals[name] = progress.totals.get(name, 0.0) + value * size
             self.means[name] = progress.totals[name] / progress.samples_done
 
-    def _step(self, kind: StepKind, batch: Mapping[str, Any]) -> None:
+    def _step(self, batch: MiniBatch, purpose: Purpose, training: bool | None) -> None:
+        keeps_gradients = self._keeps_gradients and purpose == "train"
+        kind = StepKind(purpose, batch.size, tuple(self._kept), training, keeps_gradients)
         self._kept, self._keeps_gradients = {}, False
         if kind.outputs:
-            self.session.count_samples(batch, kind.purpose, kind.outputs)
-        if kind.purpose == "train":
+            self.session.count_samples(batch, purpose, kind.outputs)
+        if purpose == "train":
             self.results = self.session.train(kind, batch)
         else:
             self.results = self.session.run(kind, batch, turn=self.batches_done)
         if self.results.totals is not None:
-            self.latest = self.session.statistics(self.results.totals, kind.batch_size)
+            self.latest = self.session.statistics(self.results.totals, batch.size)
         comm, path = self.model.grid.comm, f"{self.trainer.name}/{self.model.name}"
         for name, function in self._python_metrics.items():
             with failing_together(comm):

@@ -11,6 +11,7 @@ from deuteron.callbacks.callback import MODE_NAMES
 from deuteron.callbacks.checks import Check
 from deuteron.engine.handover import hand_over
 from deuteron.engine.step import Hooks, StepKind
+from deuteron.setting_up import new_session
 from layers import Weights
 
 if TYPE_CHECKING:
@@ -79,16 +80,8 @@ class _Probe:
     def __init__(self, run: Run) -> None:
         old, split = run.session, run.splits[run.mode]
         size = min(run.trainer.mini_batch_size, len(split))
-        self._session = run.model.new_session(
-            size,
-            old.network.input_dims,
-            old.optimizer,
-            old.network.grid,
-            "float64",
-            old.seed,
-            old.backend,
-            one_dtype=True,
-        )
+        settings = old.settings._replace(batch_size=size, dtype="float64")
+        self._session = new_session(run.model, settings, one_dtype=True)
         hand_over(old, self._session)
         self._session.set_hooks(Hooks())
         self._batch = {name: np.array(rows[:]) for name, rows in split.batch(0, size, None).items()}

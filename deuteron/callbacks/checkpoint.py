@@ -50,7 +50,8 @@ class CallbackCheckpoint(Callback):
         self._step_periods = list(filter(None, [self.checkpoint_steps, self.ckpt_dist_steps]))
         self._epoch_periods = list(filter(None, [self.checkpoint_epochs, self.ckpt_dist_epochs]))
         has_period = bool(self._step_periods or self._epoch_periods or self.checkpoint_secs)
-        self._epoch_periods += [] if has_period else [1]
+        if not has_period:
+            self._epoch_periods = [1]
         self._saves = (has_period or bool(self.checkpoint_dir)) and "train" in run.splits
         self._is_terminated = False
         if self._saves:
@@ -73,15 +74,15 @@ class CallbackCheckpoint(Callback):
 
     def _consider(self, run: Run, is_due: bool) -> None:
         """Clocks and signals differ between ranks, so all-reduce what they say."""
-        from deuteron import checkpoint
+        from deuteron.checkpoint import state
 
         if not self._saves:
             return
         is_time = 0 < self.checkpoint_secs <= time.monotonic() - self._saved_at
         run.model.grid.comm.allreduce(votes := np.array([is_time, self._is_terminated], np.int64))
         if (is_due or votes.any()) and self._moment(run) != self._saved:
-            checkpoint.save(run.model, self._folder, self.keep, is_periodic=True)
-            run.model.loaded_from.add(str(self._folder))
+            state.save(run.model, self._folder, self.keep, is_periodic=True)
+            run.session.loaded_from.add(str(self._folder))
             self._saved, self._saved_at = self._moment(run), time.monotonic()
         if votes[1]:
             if run.is_root:
@@ -105,9 +106,9 @@ class CallbackCheckpoint(Callback):
             run.is_resumed = True
             if run.is_root:
                 print(f"Resuming from {folder}, after {run.step} step(s)", flush=True)
-        elif str(folder.parent) not in model.loaded_from:  # do not save over another model's
+        elif str(folder.parent) not in run.session.loaded_from:  # do not save over another model's
             state.require_same_training(model, folder, found)
-        model.loaded_from.add(str(folder.parent))
+        run.session.loaded_from.add(str(folder.parent))
 
     def _candidates(self, run: Run) -> list[Path]:
         from deuteron.checkpoint.store import latest

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import resource
-import shutil
 import sys
 import threading
 import time
@@ -14,13 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from deuteron.callbacks.callback import Callback
+from deuteron.launch import terminal_columns
 from layers.layer import form_name
 
 if TYPE_CHECKING:
     from deuteron.trainer import Run
-
-TERMINAL_VARIABLE = "DEUTERON_TERMINAL_COLUMNS"
-"""A rank's output is a pipe even if the launcher's is a terminal, so the launcher sets this."""
 
 
 class CallbackPrint(Callback):
@@ -153,14 +149,6 @@ class CallbackProgressBar(Callback):
         status = f"objective {np.mean(self._recent):{'.3e' if self.scientific_notation else '.4g'}}"
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         return f"{status}, {peak:.0f} MiB" if self.print_mem_usage else status
-
-
-def terminal_columns() -> int:
-    """The width of the terminal that this process's output reaches, or 0 if there is none."""
-    if sys.stdout.isatty():
-        return shutil.get_terminal_size().columns or 80
-    announced = os.environ.get(TERMINAL_VARIABLE, "")
-    return int(announced) if announced.isdigit() else 0
 
 
 def _say(run: Run, what: str) -> None:

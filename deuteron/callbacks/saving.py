@@ -49,7 +49,7 @@ class CallbackLoadModel(Callback):
     extension: str = ""
 
     def setup(self, run: Run) -> None:
-        if run.is_resumed or str(self.dirs) in run.model.loaded_from:
+        if run.is_resumed or str(self.dirs) in run.session.loaded_from:
             return
         with failing_together(run.model.grid.comm):
             folder = self._folder(run)
@@ -62,7 +62,7 @@ class CallbackLoadModel(Callback):
                     f"{folder / 'model.bin'} is a C++ archive, which is not supported; have "
                     "LBANN's CallbackSaveModel write the weights"
                 )
-        run.model.loaded_from.add(str(self.dirs))
+        run.session.loaded_from.add(str(self.dirs))
         for weights, matrix in found.items():
             weights.values.assign(matrix)
         if missing := [file.name for weights, file in files.items() if weights not in found]:

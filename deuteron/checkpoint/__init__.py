@@ -4,7 +4,3 @@
 `manifest` describes, and `graph` keeps the layers. `store` gives a checkpoint its name only once
 it is whole. Nothing in one is code, and reading one imports nothing.
 """
-
-from deuteron.checkpoint.state import export_weights, load, restore, save
-
-__all__ = ["export_weights", "load", "restore", "save"]

@@ -17,6 +17,7 @@ from deuteron.engine.session import Session
 from deuteron.engine.signature import difference, graph_nodes, swap
 from deuteron.files import write_on_root
 from deuteron.model import Model
+from deuteron.setting_up import grid_or_default
 from distmat import Communicator, DistMatrix, Grid
 from distmat.comm.verdict import failing_together
 from dnnlib import Backend
@@ -32,7 +33,8 @@ def save(model: Model, folder: Path, keep: int = 1, is_periodic: bool = False) -
     with store.adding(comm, folder, keep, is_periodic) as draft:
         with store.writing(comm, folder):
             own = shards.write(draft, comm.rank, _matrices(session, places, session.optimizers))
-            store.flush(*[shards.path(draft, comm.rank)] * bool(own))
+            if own:
+                store.flush(shards.path(draft, comm.rank))
         pieces = comm.allgather_object(own)
         with store.writing(comm, folder):
             if comm.rank == 0:
@@ -50,9 +52,8 @@ def load(
     trains: bool = True,
 ) -> Model:
     """`deuteron.load`. Unless it `trains`, the model needs no memory for the default optimizer."""
-    if grid is not None and not isinstance(grid, Grid):
-        raise TypeError(f"grid must be a distmat.Grid, such as Grid(height=2), not {grid!r}")
-    comm, folder = (grid := grid or Grid.tall()).comm, None
+    grid = grid_or_default(grid)
+    comm = grid.comm
     with failing_together(comm):
         folder = store.find(Path(path)) if comm.rank == 0 else None
     folder = comm.allgather_object(folder)[0]
@@ -72,7 +73,8 @@ def load(
     with blaming(f"the checkpoint {folder}"):
         model.setup(batch_size or found.batch_size, found.input_dims, *settings)
     restore(model, folder, found)
-    model.progress.should_stop, model.progress.next_start = False, None
+    progress = model.session.progress
+    progress.should_stop, progress.next_start = False, None
     return model
 
 
@@ -85,8 +87,8 @@ def require_same_training(model: Model, folder: Path, found: Manifest) -> None:
     """The grid, layouts, dtype, batch size, optimizer and the objective's scales may change."""
     nodes = graph_nodes(model.session.network)
     problem = difference(nodes, found.layers, "this model", "it") or swap(nodes, found.layers)
-    if model.seed != found.seed:
-        problem = problem or f"it has the seed {found.seed}, and this run {model.seed}"
+    if model.session.seed != found.seed:
+        problem = problem or f"it has the seed {found.seed}, and this run {model.session.seed}"
     for key in (own := as_json(model.data_info)) | found.data_info:
         if len({json.dumps(info.get(key), sort_keys=True) for info in (own, found.data_info)}) > 1:
             was, now = (f"{info.get(key)!s:.200}" for info in (found.data_info, own))
@@ -129,7 +131,7 @@ def restore(
             state.optimizer.learn_rate = entry.rate
     session.steps_done, session.epochs_done = found.steps, found.epochs
     model.history, model.data_info = found.history, found.data_info
-    model.progress = found.progress
+    session.progress = found.progress
 
 
 def export_weights(model: Model, file: Path) -> None:
@@ -137,7 +139,8 @@ def export_weights(model: Model, file: Path) -> None:
     comm, arrays = model.grid.comm, dict[str, Any]()
     for weights in model.session.network.weights:
         array = weights.gathered(weights.values)
-        arrays |= {weights.name: array} if comm.rank == 0 else {}
+        if comm.rank == 0:
+            arrays[weights.name] = array
     write_on_root(comm, file, partial(shards.write_tensors, arrays))
 
 
@@ -159,7 +162,7 @@ def _manifest(model: Model, stored: int | str, pieces: list[dict[str, Piece]]) -
         input_dims=network.input_dims,
         data_info=model.data_info,
         history=model.history,
-        progress=model.progress,
+        progress=session.progress,
         graph=stored,
         layers=graph_nodes(network),
         weights=[WeightsEntry(w.name, w.shape.matrix, entry(w)) for w in network.weights],

@@ -11,8 +11,9 @@ from deuteron.cli.classifiers import CLASSIFIERS, named_model
 from deuteron.cli.data_options import add_data_arguments, refuse_file_options, training_data
 from deuteron.cli.job import UserError, positive, share
 from deuteron.data.labelled import LabelledData
-from deuteron.model import DEFAULT_SEED, Model
+from deuteron.model import Model
 from deuteron.optimizers import Adam, Optimizer
+from deuteron.setting_up import DEFAULT_SEED
 from deuteron.trainer import Trainer
 
 _EPOCHS, _BATCH_SIZE = 20, 64

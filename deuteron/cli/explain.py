@@ -11,9 +11,10 @@ from pathlib import Path
 from deuteron.cli.data_options import check_writable
 from deuteron.cli.experiment_options import add_experiment_arguments, experiment
 from deuteron.cli.job import check_grid, grid_shape, plain_errors, positive
-from deuteron.experiment import dims_of, open_splits
+from deuteron.data.split import dims_of, open_splits
 from deuteron.explanation import Estimate, Explanation, Machine, tables
 from deuteron.surroundings import UsersModules
+from deuteron.tasks import seed_for
 from distmat import world
 from distmat.comm.verdict import failing_together
 
@@ -77,7 +78,7 @@ def _explanation(options: argparse.Namespace, job_size: int) -> Explanation:
         check_grid(options.grid, options.ranks)
     (trainer, model, data, optimizer), _ = experiment(options)
     with UsersModules() as modules:
-        dims = dims_of(open_splits(data, modules, model, trainer.random_seed or model.seed))
+        dims = dims_of(open_splits(data, modules, model.data_info, seed_for(trainer, model)))
     grid = options.grid or options.ranks or job_size
     settings = optimizer, grid, options.dtype, options.backend, options.rank
     return model.explain(trainer.mini_batch_size, dims, *settings)

@@ -10,8 +10,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from deuteron.callbacks.reporting import TERMINAL_VARIABLE, terminal_columns
-from deuteron.launch import job_command, job_environment
+from deuteron.launch import foreground_environment, job_command
 from distmat import Communicator, world
 from distmat.comm.launcher import was_launched
 from distmat.grid import choose_default_shape, divisors
@@ -94,9 +93,8 @@ def join_job(options: argparse.Namespace) -> Communicator:
         if size > 1 and not was_launched():
             # -P keeps the current folder off the path, as it is for the `deuteron` script.
             command = job_command(size, ["-P", "-m", "deuteron", *options.argv])
-            environment = job_environment() | {TERMINAL_VARIABLE: str(terminal_columns())}
             sys.stdout.flush()
-            os.execvpe(command[0], command, environment)
+            os.execvpe(command[0], command, foreground_environment())
     if options.grid:
         choose_default_shape(rows, cols)
     return world()

@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from deuteron.checkpoint import load
+    from deuteron.checkpoint.state import load
 
     comm = join_job(options)
     with plain_errors():

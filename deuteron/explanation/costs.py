@@ -91,7 +91,7 @@ class Explanation(Trace):
     layers: list[LayerCost]
     kernels: list[tuple[int, int]]
     memory: Memory
-    on_ranks: Callable[[int], Explanation] = field(compare=False)
+    _on_ranks: Callable[[int], Explanation] = field(compare=False)
 
     @property
     def flops(self) -> int:
@@ -115,7 +115,7 @@ class Explanation(Trace):
         estimates = []
         for count in ranks:
             try:
-                estimates.append(self.on_ranks(count).estimate(machine))
+                estimates.append(self._on_ranks(count).estimate(machine))
             except UnfitGrid:
                 continue
         return estimates

@@ -6,23 +6,27 @@ It is the recording that training would replay, so its messages are exact by con
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from deuteron.callbacks.callback import recorded_hooks
 from deuteron.engine.network import Network
 from deuteron.engine.phases import phase_of
 from deuteron.engine.session import Session
-from deuteron.engine.step import Hooks, RecordedStep, StepKind
+from deuteron.engine.step import Purpose, RecordedStep, StepKind
 from deuteron.explanation.costs import Explanation, LayerCost, Memory, Transfer, WeightsCost
+from deuteron.model import Model
 from deuteron.optimizers import Optimizer
-from distmat import DistMatrix, Grid, world
+from deuteron.setting_up import InputDims, checked_micro_batch_size, new_network
+from distmat import Communicator, DistMatrix, Grid
 from distmat.comm.communicator import Message
+from distmat.comm.tracing import Event
 from distmat.comm.world import planned_world
 from distmat.planner import Move
-from dnnlib import Backend
+from dnnlib import Backend, get_backend
 from dnnlib.profiling import Path
 from dnnlib.recording.fusion import JOINT
 from dnnlib.recording.tape import Recording, without_collection
@@ -37,7 +41,7 @@ _ELSEWHERE = np.empty(0, np.uint8)  # as a buffer's storage, it keeps that out o
 
 def planned_grid(grid: Any, rank: int | None = None) -> Grid:
     """A grid of ranks that do not exist, as one of them sees it."""
-    grid = Grid.tall(world()) if grid is None else grid
+    grid = Grid.tall() if grid is None else grid
     if isinstance(grid, Grid):
         return Grid(_ranks(grid.size, grid.rank if rank is None else rank), grid.height, grid.order)
     if not isinstance(grid, tuple | list):
@@ -48,7 +52,7 @@ def planned_grid(grid: Any, rank: int | None = None) -> Grid:
     return Grid(_ranks(height * width, rank or 0), height)
 
 
-def _ranks(size: int, rank: int) -> Any:
+def _ranks(size: int, rank: int) -> Communicator:
     if size > MOST_RANKS:
         raise ValueError(f"a grid of {size:,} ranks is too large; explain at most {MOST_RANKS:,}")
     if checked_count("rank", rank, least=0) >= size:
@@ -56,21 +60,28 @@ def _ranks(size: int, rank: int) -> Any:
     return planned_world(size, rank)
 
 
-@dataclass
 class Planner:
     """A model and its settings, but for the grid."""
 
-    network_on: Callable[[Grid], Network]
-    batch_size: int
-    micro_batch_size: int | None
-    optimizer: Optimizer | None
-    hooks: Hooks
-    backend: Backend
+    def __init__(
+        self,
+        model: Model,
+        batch_size: int,
+        input_dims: InputDims,
+        optimizer: Optimizer | None,
+        dtype: DTypeLike,
+        backend: str | Backend | None,
+    ) -> None:
+        self.batch_size = checked_count("batch_size", batch_size, least=1)
+        self.micro_batch_size = checked_micro_batch_size(model)
+        self.optimizer, self.backend = optimizer, get_backend(backend)
+        self.hooks = recorded_hooks(model.callbacks)
+        self.network_on = partial(new_network, model, input_dims, dtype, self.backend)
 
     def explain(self, grid: Grid) -> Explanation:
         with without_collection():
             session = self._session(grid)
-            purpose: Any = "train" if session.can_train else "gradients"
+            purpose: Purpose = "train" if session.can_train else "gradients"
             step = RecordedStep(session.machinery, StepKind(purpose, self.batch_size))
             rows = _Rows(session, step)
             events, kernels = rows.add_transfers(step.recording), rows.add_kernels(step)
@@ -86,7 +97,7 @@ class Planner:
             layers=rows.all,
             kernels=kernels,
             memory=Memory(*kept, step.nbytes),
-            on_ranks=lambda count: self.explain(planned_grid(count)),
+            _on_ranks=lambda count: self.explain(planned_grid(count)),
         )
 
     def _session(self, grid: Grid) -> Session:
@@ -117,21 +128,18 @@ class _Rows:
                     row.weights.append(_weights_cost(session, weights))
         self.all = [*self._by_layer.values(), LayerCost("objective", "")]
 
-    def add_transfers(self, recording: Recording) -> list[Any]:
+    def add_transfers(self, recording: Recording) -> list[Event]:
         """No pass drops a collective. A move's is the first one after its remark."""
         subjects = (call.kernel.subject(call.arguments) for call in recording.calls)
         messages = {k: found for k, found in enumerate(subjects) if isinstance(found, Message)}
         positions, placed = list(messages), {}
         for position, label, regions, move in recording.remarks:
             if isinstance(move, Move):
-                transfer = Transfer(
-                    phase_of(regions), move.kind, str(move.source), str(move.target)
-                )
-                if move.source.mesh.size(move.dims) > 1:
+                layouts = str(move.source), str(move.target)
+                transfer = Transfer(phase_of(regions), move.kind, *layouts)
+                if sends := move.source.mesh.size(move.dims) > 1:
                     position = positions[bisect.bisect_left(positions, position)]
-                    placed[position, True] = label, regions, transfer
-                else:
-                    placed[position, False] = label, regions, transfer
+                placed[position, sends] = label, regions, transfer
         for position, (event, collective, _) in messages.items():
             call = recording.calls[position]
             bare = call.label, call.regions, Transfer(phase_of(call.regions))
@@ -154,10 +162,8 @@ class _Rows:
             row.flops += flops
             if flops and row.type:
                 row.gemm_variant = self._layers[row.name].gemm_variant()
-            if (
-                len(names) > 1
-                and (fusion := f"{phase_of(call.regions)}: {call.label}") not in row.fusions
-            ):
+            fusion = f"{phase_of(call.regions)}: {call.label}"
+            if len(names) > 1 and fusion not in row.fusions:
                 row.fusions.append(fusion)
         return kernels
 

@@ -97,7 +97,7 @@ def test_a_version_1_checkpoint_resumes_and_loads(tmp_path):
     """It was written by `train(..., at=5, checkpoint_steps=5)` on a 2×2 grid."""
     assert_close(train(tmp_path, restart_dir=str(FIXTURE)), train(tmp_path / "none"))
     model = lbann.load(FIXTURE)
-    assert (model.session.steps_done, model.progress.samples_done) == (5, 8)
+    assert (model.session.steps_done, model.session.progress.samples_done) == (5, 8)
 
 
 @pytest.mark.parametrize("layout", ["model_parallel", "data_parallel"])

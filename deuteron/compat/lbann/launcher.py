@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from pathlib import Path
 from typing import Any, NoReturn
 
 from deuteron.experiment import run
-from distmat import world
+from deuteron.surroundings import timestamped
 
 __all__ = ["compute_center", "make_batch_script", "make_timestamped_work_dir", "run"]
 
@@ -24,8 +23,7 @@ def make_timestamped_work_dir(
     **others: Any,
 ) -> str:
     """The same folder on every rank."""
-    stamp = world().allgather_object(f"{time.strftime('%Y%m%d_%H%M%S')}_{job_name}")[0]
-    folder = Path(work_dir or experiment_dir or stamp).resolve()
+    folder = Path(work_dir or experiment_dir or timestamped(job_name)).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     return str(folder)
 

@@ -1,0 +1,136 @@
+"""What each rank does for `run` and `evaluate`. A task can be sent to ranks that are new."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import DTypeLike, NDArray
+
+import dnnlib
+from deuteron.data.split import Mode, Split, as_splits, dims_of, open_splits
+from deuteron.engine import memory
+from deuteron.engine.handover import hand_over
+from deuteron.model import Model
+from deuteron.objective import ObjectiveFunction, PythonMetric
+from deuteron.optimizers import Optimizer
+from deuteron.setting_up import DEFAULT_SEED, InputDims, new_session, snapshot
+from deuteron.surroundings import UsersModules
+from deuteron.trainer import Run, Trainer
+from distmat import Grid, world
+from distmat.comm.verdict import failing_together
+from dnnlib import Backend
+from layers import Layer
+from layers.tensors import gathered
+from operators.arguments import checked_count
+from operators.datatype import as_dtype
+
+
+def seed_for(trainer: Trainer, model: Model) -> int:
+    if trainer.random_seed is not None:
+        return trainer.random_seed
+    return model.session.seed if model.is_set_up else DEFAULT_SEED
+
+
+@dataclass
+class Task:
+    """A setting that is None stays as the model has it.
+
+    On new ranks, `restore` gives the model its session back, once the data's dims are known.
+    """
+
+    trainer: Trainer
+    seed: int
+    grid: Grid | None
+    dtype: DTypeLike | None
+    backend: str | Backend | None
+    restore: Callable[[Model, InputDims], None] | None = field(default=None, kw_only=True)
+
+    def __call__(self, model: Model) -> Any:
+        raise NotImplementedError
+
+    def _prepare(
+        self,
+        model: Model,
+        splits: dict[Mode, Split],
+        optimizer: Optimizer | None,
+        apart: bool = False,
+    ) -> None:
+        """With `apart`, the model gets a session that shares nothing with the one that it had."""
+        size = min(self.trainer.mini_batch_size, max(map(len, splits.values())))
+        dims = dims_of(splits)
+        if self.restore is not None:
+            self.restore(model, dims)
+        if not model.is_set_up:
+            dtype = as_dtype(self.dtype)
+            model.setup(size, dims, optimizer, self.grid, dtype, self.seed, self.backend)
+            return
+        self._carry_on(model, size, dims, apart)
+        if optimizer is not None:
+            with failing_together(model.grid.comm):
+                model.session.set_optimizer(optimizer)
+
+    def _carry_on(self, model: Model, batch_size: int, dims: InputDims, apart: bool) -> None:
+        """Take up these settings, and any edits to the model, without losing what was trained."""
+        old = model.session
+        wanted = old.settings._replace(
+            grid=self.grid or old.network.grid,
+            dtype=as_dtype(self.dtype, old.network.dtype),
+            seed=self.seed,
+            backend=dnnlib.get_backend(self.backend or old.backend),
+        )
+        if apart or wanted != old.settings or snapshot(model) != old.snapshot:
+            dims = {**dims, **old.network.input_dims}  # fields keep the dims that they had
+            new = new_session(model, wanted._replace(batch_size=batch_size, input_dims=dims))
+            hand_over(old, new)
+            if not apart:
+                new.progress, new.loaded_from = old.progress, old.loaded_from
+            model.session = new
+        elif batch_size > old.batch_size:
+            memory.check_step(old, batch_size)
+        model.session.batch_size = max(batch_size, old.batch_size)
+
+
+@dataclass
+class Training(Task):
+    data: Any
+    optimizer: Optimizer | None
+
+    def __call__(self, model: Model) -> None:
+        epochs = checked_count("epochs", model.epochs, least=0)
+        with UsersModules() as modules:
+            with failing_together(self.grid.comm if isinstance(self.grid, Grid) else world()):
+                splits = open_splits(self.data, modules, model.data_info, self.seed)
+                metrics = {
+                    metric.name: modules.function(metric.module_dir, metric.module, metric.function)
+                    for metric in model.metrics
+                    if isinstance(metric, PythonMetric)
+                }
+            if epochs and "train" not in splits:
+                raise ValueError(
+                    f'the model asks for {epochs} epoch(s), but the data has no "train" part'
+                )
+            if epochs and not ObjectiveFunction(model.objective_function).terms:
+                warnings.warn(
+                    "the model has no objective_function, so it learns nothing", stacklevel=4
+                )
+            self._prepare(model, splits, self.optimizer)
+            Run(self.trainer, model, splits, metrics).execute(epochs)
+
+
+@dataclass
+class Evaluation(Task):
+    samples: NDArray[Any]
+    outputs: list[str | Layer]
+    training: bool
+
+    def __call__(self, model: Model) -> list[NDArray[Any]]:
+        splits = as_splits({"test": {"samples": self.samples}})
+        self._prepare(model, splits, None, apart=bool(model.callbacks))  # they may write weights
+        layers = list(map(model.session.network.find, self.outputs))
+        run = Run(self.trainer, model, splits)
+        run.keep(layers)
+        run.predict(self.training)
+        return [gathered(run.results.outputs[layer][0], layer.output_dims[0]) for layer in layers]

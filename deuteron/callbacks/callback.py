@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from deuteron.data.split import MODE_OF
 from deuteron.engine.step import Hooks
 from operators.arguments import Declared, Names, unknown
 
 if TYPE_CHECKING:
     from deuteron.engine.sweep import Sweep
     from deuteron.trainer import Run
-
-MODE_NAMES = {"train": "training", "validate": "validation", "test": "testing"}
-_MODES = {name: mode for mode, noun in MODE_NAMES.items() for name in (mode, noun)}
 
 
 class Callback(Declared):
@@ -73,11 +71,11 @@ class ModalCallback(Callback):
     def check_arguments(self) -> None:
         super().check_arguments()
         for mode in self.execution_modes:
-            if mode not in _MODES:
-                raise ValueError(f"{self.label}: {unknown('execution mode', mode, _MODES)}")
+            if mode not in MODE_OF:
+                raise ValueError(f"{self.label}: {unknown('execution mode', mode, MODE_OF)}")
 
     def acts_in(self, run: Run) -> bool:
-        return not self.execution_modes or run.mode in map(_MODES.get, self.execution_modes)
+        return not self.execution_modes or run.mode in map(MODE_OF.get, self.execution_modes)
 
 
 def recorded_hooks(callbacks: Sequence[Any]) -> Hooks:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deuteron.callbacks.callback import MODE_NAMES
 from deuteron.callbacks.checks import Check
+from deuteron.data.split import MODE_NAMES
 from deuteron.engine.handover import hand_over
 from deuteron.engine.step import Hooks, StepKind
 from deuteron.setting_up import new_session

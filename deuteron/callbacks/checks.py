@@ -5,7 +5,8 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-from deuteron.callbacks.callback import MODE_NAMES, Callback, ModalCallback
+from deuteron.callbacks.callback import Callback, ModalCallback
+from deuteron.data.split import MODE_NAMES
 from deuteron.engine.sweep import Sweep
 from distmat import DistMatrix
 from distmat.checks import require_none

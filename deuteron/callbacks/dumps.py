@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from deuteron.callbacks.callback import MODE_NAMES, Callback, ModalCallback
+from deuteron.callbacks.callback import Callback, ModalCallback
 from deuteron.callbacks.saving import file_name, model_folder, write_binary
+from deuteron.data.split import MODE_NAMES
 from deuteron.files import write_on_root
 from distmat.comm.verdict import failing_together
 from dnnlib.memory import to_host
@@ -49,12 +50,9 @@ class CallbackDumpOutputs(ModalCallback):
         for layer in self._due:
             for index, output in enumerate(run.results.outputs[layer]):
                 name = f"{file_name(layer.name)}_output{index}"
-                path = (
-                    model_folder(self.directory, run)
-                    / f"{self._prefix}_{name}.{self.format or 'csv'}"
-                )
+                file = f"{self._prefix}_{name}.{self.format or 'csv'}"
                 write = partial(self._write, name, gathered(output, layer.output_dims[index]))
-                write_on_root(run.model.grid.comm, path, write)
+                write_on_root(run.model.grid.comm, model_folder(self.directory, run) / file, write)
 
     on_batch_evaluate_begin, on_batch_evaluate_end = on_batch_begin, on_batch_end
 
@@ -67,9 +65,8 @@ class CallbackDumpOutputs(ModalCallback):
         elif self.format == "npz":
             np.savez(path, **{name: samples})  # type: ignore[arg-type]
         else:
-            _write_text(
-                samples.reshape(len(samples), -1), path, "\t" if self.format == "tsv" else ","
-            )
+            delimiter = "\t" if self.format == "tsv" else ","
+            _write_text(samples.reshape(len(samples), -1), path, delimiter)
 
 
 class CallbackDumpWeights(Callback):
@@ -92,21 +89,15 @@ class CallbackDumpWeights(Callback):
     def _dump(self, run: Run, when: str) -> None:
         moment, comm = f"sgd.shared.{when}.epoch.{run.epoch}.step.{run.step}", run.model.grid.comm
         folder = Path(self.directory, run.trainer.name, moment, run.model.name)
+        write, suffix = (write_binary, "bin") if self.format == "binary" else (_write_text, "txt")
         for weights in run.network.weights:
-            name = file_name(weights.name)
+            name, values = file_name(weights.name), weights.values
             if self.format == "distributed_binary":
                 with failing_together(comm):
                     folder.mkdir(parents=True, exist_ok=True)
-                    write_binary(
-                        to_host(weights.values.local), folder / f"{name}_rank{comm.rank}.bin"
-                    )
+                    write_binary(to_host(values.local), folder / f"{name}_rank{comm.rank}.bin")
             else:
-                write, suffix = (
-                    (write_binary, "bin") if self.format == "binary" else (_write_text, "txt")
-                )
-                write_on_root(
-                    comm, folder / f"{name}.{suffix}", partial(write, weights.values.to_numpy())
-                )
+                write_on_root(comm, folder / f"{name}.{suffix}", partial(write, values.to_numpy()))
 
 
 class CallbackDumpGradients(Callback):

@@ -123,7 +123,8 @@ class CallbackProgressBar(Callback):
             self._bar.close()
         if run.is_root:
             seconds = time.perf_counter() - self._began
-            print(f"{self._title}: {_summary(run)} ({seconds:.2f} s)", flush=True)
+            means = ", ".join(f"{name} {mean}" for name, mean in _readings(run, digits=4).items())
+            print(f"{self._title}: {means} ({seconds:.2f} s)", flush=True)
 
     on_batch_evaluate_end = on_batch_end
     on_validation_end = on_test_end = on_epoch_end
@@ -160,7 +161,3 @@ def _say(run: Run, what: str) -> None:
 def _readings(run: Run, digits: int = 6) -> dict[str, str]:
     units = {metric.name: metric.unit for metric in run.model.metrics}
     return {name: f"{mean:.{digits}g}{units.get(name, '')}" for name, mean in run.means.items()}
-
-
-def _summary(run: Run) -> str:
-    return ", ".join(f"{name} {value}" for name, value in _readings(run, digits=4).items())

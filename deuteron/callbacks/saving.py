@@ -32,11 +32,12 @@ class CallbackSaveModel(Callback):
     disable_save_after_training: bool = False
 
     def on_train_end(self, run: Run) -> None:
-        for weights in () if self.disable_save_after_training else run.network.weights:
-            path = model_folder(self.dir, run) / _weights_file(weights)
-            write_on_root(
-                run.model.grid.comm, path, partial(write_binary, weights.values.to_numpy())
-            )
+        if self.disable_save_after_training:
+            return
+        comm, folder = run.model.grid.comm, model_folder(self.dir, run)
+        for weights in run.network.weights:
+            write = partial(write_binary, weights.values.to_numpy())
+            write_on_root(comm, folder / _weights_file(weights), write)
 
 
 class CallbackLoadModel(Callback):

@@ -40,9 +40,8 @@ class CallbackClipGradientNorm(Callback):
             dnnlib.reduce(lambda g, share: share * g * g, gradient.local, share, out=square)
         sweep.network.grid.comm.allreduce(squares)
         if self.global_norm:
-            dnnlib.reduce(
-                lambda square: square, squares, out=(total := dnnlib.empty((1, 1), float))
-            )
+            total = dnnlib.empty((1, 1), np.float64)
+            dnnlib.reduce(lambda square: square, squares, out=total)
             own = [total] * len(clipped)
 
         def factor(square: Any) -> Any:
@@ -88,10 +87,9 @@ class CallbackSetWeightsValue(Callback):
 
 def has_stalled(memory: dict[str, Any], objective: float, patience: int) -> bool:
     """Whether this is one too many without a new low. The count then starts again from it."""
-    memory["waited"] = (
-        0 if objective < memory.get("lowest", math.inf) else memory.get("waited", 0) + 1
-    )
+    is_lowest = objective < memory.get("lowest", math.inf)
+    memory["waited"] = 0 if is_lowest else memory.get("waited", 0) + 1
     stalled: bool = memory["waited"] > patience
-    if stalled or not memory["waited"]:
+    if stalled or is_lowest:
         memory.update(lowest=objective, waited=0)
     return stalled

@@ -52,9 +52,8 @@ class CallbackTimeline(Callback):
 
     def on_batch_end(self, run: Run) -> None:
         if len(self._steps) < self.steps:
-            step = timeline.TimedStep(
-                run.step, self._start, time.perf_counter(), self._profile.spans
-            )
+            stop = time.perf_counter()
+            step = timeline.TimedStep(run.step, self._start, stop, self._profile.spans)
             self._open.close()
             compiles = any(COMPILING in span.path for span in step.spans)
             (self._compiling if compiles else self._steps).append(step)
@@ -77,9 +76,8 @@ class CallbackTimeline(Callback):
         own = timeline.slices_of(self._steps or self._compiling, _origin(comm))
         ranks = [[timeline.Slice(*entry) for entry in part] for part in _on_root(comm, own)]
         timeline.add_waiting(ranks)
-        write_on_root(
-            comm, path, lambda file: file.write_text(json.dumps(timeline.as_trace(ranks)))
-        )
+        text = json.dumps(timeline.as_trace(ranks))
+        write_on_root(comm, path, lambda file: file.write_text(text))
         self._report = f"{as_text(timeline.summary(ranks))}\nOpen {path} at ui.perfetto.dev."
 
 

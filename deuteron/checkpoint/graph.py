@@ -9,10 +9,10 @@ from deuteron.callbacks.callback import Callback, recorded_hooks
 from deuteron.files import read_at_most
 from deuteron.model import Model
 from deuteron.optimizers import Optimizer
-from deuteron.proto import from_proto, to_proto
 from deuteron.proto.files import MOST_BYTES, as_text, parsed_text
 from deuteron.proto.messages import LbannPB
-from deuteron.proto.writing import graph_message
+from deuteron.proto.reading import from_proto
+from deuteron.proto.writing import graph_message, to_proto
 from layers.naming import as_list
 
 FILE = "model.prototext"

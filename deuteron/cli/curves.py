@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 from pathlib import Path
 
-from deuteron.callbacks.callback import MODE_NAMES
 from deuteron.cli.job import UserError
+from deuteron.data.split import MODE_NAMES
 from deuteron.files import replacing
 from deuteron.model import Model
 
@@ -26,8 +26,7 @@ def draw(model: Model, path: Path, loss_unit: float) -> None:
 
     titles = {"objective": "loss"}
     for metric in model.metrics:
-        unit = getattr(metric, "unit", "")
-        titles[metric.name] = f"{metric.name} ({unit})" if unit else metric.name
+        titles[metric.name] = f"{metric.name} ({metric.unit})" if metric.unit else metric.name
     # A name is text: no formula between dollar signs, and in an SVG no outlines.
     with rc_context({"text.parse_math": False, "svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

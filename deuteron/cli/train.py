@@ -14,9 +14,7 @@ from deuteron.callbacks.reporting import CallbackPrint, CallbackProgressBar
 from deuteron.callbacks.timeline import CallbackTimeline
 from deuteron.cli import curves
 from deuteron.cli.classifiers import CLASSIFIERS
-from deuteron.cli.data_options import (
-    check_writable,
-)
+from deuteron.cli.data_options import check_writable
 from deuteron.cli.experiment_options import add_experiment_arguments, experiment
 from deuteron.cli.job import UserError, add_job_arguments, join_job, plain_errors, positive
 from deuteron.data.formats.source import listed
@@ -57,17 +55,14 @@ def execute(options: argparse.Namespace) -> int:
             backend = get_backend(options.backend)
         grid = Grid.tall(comm)
         if comm.rank == 0:
-            print(
-                f"Training {_about(options, labelled)}: {grid} grid, {num_threads()} thread(s) "
-                f"per rank, {backend.name} backend",
-                *([_about_data(labelled)] if labelled else []),
-                sep="\n",
-                flush=True,
-            )
+            where = f"{grid} grid, {num_threads()} thread(s) per rank, {backend.name} backend"
+            print(f"Training {_about(options, labelled)}: {where}", flush=True)
+            if labelled:
+                print(_about_data(labelled), flush=True)
         try:
             run(trainer, model, data, optimizer, grid=grid, dtype=options.dtype, backend=backend)
         except FloatingPointError as error:
-            afresh = f", and another folder than {options.checkpoint}" * bool(options.checkpoint)
+            afresh = f", and another folder than {options.checkpoint}" if options.checkpoint else ""
             raise UserError(f"{error}; try a lower --learning-rate{afresh}") from error
         unit = labelled.info.target_scaling.spread[0] ** 2 if labelled else 1.0
         results = _results(model, unit)
@@ -94,9 +89,9 @@ def _add_callbacks(options: argparse.Namespace, model: Model) -> None:
 
 
 def _about(options: argparse.Namespace, data: LabelledData | None) -> str:
-    name = f"a {options.layout}-parallel " * (options.model in CLASSIFIERS) + options.model
+    kind = f"a {options.layout}-parallel " if options.model in CLASSIFIERS else ""
     on = f" on {options.data or 'digits'} ({len(data.train.labels):,} samples)" if data else ""
-    return f"{name}{on}"
+    return f"{kind}{options.model}{on}"
 
 
 def _about_data(data: LabelledData) -> str:
@@ -114,13 +109,11 @@ def _about_data(data: LabelledData) -> str:
 
 def _results(model: Model, unit: float) -> dict[str, Any]:
     """`unit` takes the loss of a standardized target back to the original units."""
-    losses, test_losses = (
-        [
-            unit * x if math.isfinite(x) else None
-            for x in model.history.get(mode, {}).get("objective", [])
-        ]
-        for mode in ("train", "test")
-    )
+
+    def losses(mode: str) -> list[float | None]:
+        objectives = model.history.get(mode, {}).get("objective", [])
+        return [unit * x if math.isfinite(x) else None for x in objectives]
+
     tested = model.history.get("test", {})
     accuracies = [
         tested[metric.name][-1] / (100 if metric.unit == "%" else 1)
@@ -128,8 +121,8 @@ def _results(model: Model, unit: float) -> dict[str, Any]:
         if tested and isinstance(metric, Metric) and isinstance(metric.layer, CategoricalAccuracy)
     ]
     return {
-        "losses": losses,
-        "test_loss": test_losses[-1] if test_losses else None,
+        "losses": losses("train"),
+        "test_loss": losses("test")[-1] if "objective" in tested else None,
         "test_accuracy": accuracies[0] if accuracies else None,
         "ranks": model.grid.size,
         "grid": str(model.grid),

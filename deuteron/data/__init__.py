@@ -1,1 +1,7 @@
-"""Data: `split` serves mini-batches, in the order `shuffle` gives; the rest read files."""
+"""From the user's data to mini-batches.
+
+Reading order: a `split` serves each `mini_batch` in the order that `shuffle` or `streaming` gives,
+and `background` reads the next one. Its fields are arrays, or come from a `dataset` or from LBANN's
+`readers`. For the command line, `loading` picks the `columns` and `targets` of a file in one of the
+`formats`, and `predictions` writes outputs in the same terms.
+"""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deuteron.data.labelled import Converted
+from deuteron.data.converted import Converted
 from deuteron.engine.feed import by_position
 from operators.arguments import unknown
 
@@ -34,9 +34,9 @@ def numbered(parts: Mapping[Any, Any], data_info: dict[str, Any]) -> dict[Any, A
 def _plain(field: Any) -> Any:
     """A table's numbers may come as Python objects."""
     is_boxed = isinstance(field, np.ndarray) and field.dtype == object
-    return (
-        field.astype(float) if is_boxed and all(isinstance(x, Real) for x in field.flat) else field
-    )
+    if is_boxed and all(isinstance(x, Real) for x in field.flat):
+        return field.astype(float)
+    return field
 
 
 def _is_text(field: Any) -> bool:

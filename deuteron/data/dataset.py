@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from deuteron.data.labelled import Converted
+from deuteron.data.converted import Converted
 from deuteron.data.sample_by_sample import sample_by_sample
 from deuteron.files import replacing
 from operators.arguments import checked_count

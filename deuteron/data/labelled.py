@@ -1,9 +1,7 @@
-"""Samples with their labels, kept as they are stored and converted a mini-batch at a time."""
+"""Samples with their labels, as the command line has read them."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from deuteron.data.columns import Columns
+from deuteron.data.converted import Converted, one_hot
 from deuteron.data.scaling import UNSCALED, Scaling
-from deuteron.engine.feed import read_block
 
 
 class Labelled(NamedTuple):
@@ -54,33 +52,4 @@ class LabelledData:
     def _targets(self, labels: NDArray[Any]) -> dict[str, Any]:
         if self.info.classes is None:
             return {"responses": self.info.target_scaling(labels)}
-        classes = np.arange(len(self.info.classes))
-        return {"labels": Converted(labels, lambda t: t[:, None] == classes, classes.shape)}
-
-
-class Converted:
-    """An array whose rows pass through `convert` when they are read.
-
-    If that keeps their size, it must work entry by entry.
-    """
-
-    dtype = np.dtype(np.float64)
-
-    def __init__(
-        self, array: Any, convert: Callable[[Any], NDArray[Any]], dims: tuple[int, ...]
-    ) -> None:
-        self._array, self._convert, self.shape = array, convert, (len(array), *dims)
-        self.release = getattr(array, "release", lambda: None)
-
-    def __len__(self) -> int:
-        return len(self._array)
-
-    def __getitem__(self, rows: Any) -> NDArray[Any]:
-        return self._convert(np.asarray(self._array[rows])).reshape(-1, *self.shape[1:])
-
-    def read_block(
-        self, rows: Any, dims: tuple[int, ...], block: tuple[slice, ...]
-    ) -> NDArray[Any]:
-        if math.prod(self._array.shape) == math.prod(self.shape):
-            return self._convert(read_block(self._array, rows, dims, block))
-        return self[rows].reshape(-1, *dims)[(slice(None), *block)]
+        return {"labels": one_hot(labels, len(self.info.classes))}

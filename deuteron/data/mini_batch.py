@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deuteron.data.loader import Reads
+from deuteron.data.background import Reads
 from deuteron.engine.feed import read_block
 from dnnlib.placeholder import is_array
 from layers.layer import Dims

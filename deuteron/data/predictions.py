@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deuteron.data.formats.source import INTEGER
 from deuteron.data.scaling import UNSCALED, Scaling
 from deuteron.files import replacing
 
@@ -69,7 +70,7 @@ class Predictions:
 
     def _write_npy(self, outputs: Iterable[NDArray[Any]], count: int, file: IO[bytes]) -> None:
         names = np.array(self.classes or [])
-        if all(re.fullmatch("0|-?[1-9][0-9]{0,17}", name) for name in names):
+        if all(map(INTEGER.fullmatch, names)):
             names = names.astype(np.int64)
         for k, output in enumerate(outputs):
             rows = names[self._best(output)] if self.classes else self._values(output)

@@ -10,17 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from deuteron.data.converted import Converted, one_hot
 from deuteron.data.dataset import dataset_fields
-from deuteron.data.idx import read_labelled
-from deuteron.data.labelled import Converted
+from deuteron.data.formats.idx import read_labelled
 from deuteron.data.sample_by_sample import sample_by_sample
 from deuteron.data.shuffle import permuted
-from deuteron.data.split import MODES, Mode, Split
+from deuteron.data.split import MODE_OF, MODES, Mode, Split
 from deuteron.surroundings import UsersModules
 from layers.naming import blaming
 from operators.arguments import unknown
-
-_ROLES = {"validation": "validate", "training": "train", "testing": "test"}
 
 
 def open_readers(message: Any, modules: UsersModules, seed: int) -> dict[Mode, Split]:
@@ -30,8 +28,8 @@ def open_readers(message: Any, modules: UsersModules, seed: int) -> dict[Mode, S
         if reader.role == "tournament":
             continue
         with blaming(f'the "{reader.role}" reader'):
-            if (role := _ROLES.get(reader.role, reader.role)) not in MODES:
-                raise ValueError(unknown("role", role, MODES))
+            if (role := MODE_OF.get(reader.role)) is None:
+                raise ValueError(unknown("role", reader.role, MODES))
             if reader.name not in _READERS:
                 raise NotImplementedError(
                     f"the reader {reader.name!r} is not supported; choose from "
@@ -40,9 +38,8 @@ def open_readers(message: Any, modules: UsersModules, seed: int) -> dict[Mode, S
             fields = _READERS[reader.name](reader, modules, seed)
             if reader.transforms:
                 fields["samples"] = _transformed(fields["samples"], reader.transforms)
-            for mode, samples in _divide(
-                reader, role, len(next(iter(fields.values()))), seed
-            ).items():
+            size = len(next(iter(fields.values())))
+            for mode, samples in _divide(reader, role, size, seed).items():
                 split = Split(fields, samples, shuffles=reader.shuffle)
                 if splits.setdefault(mode, split) is not split:
                     raise ValueError(f'another reader gives the "{mode}" data too; keep one')
@@ -69,10 +66,9 @@ def _divide(reader: Any, role: str, size: int, seed: int) -> dict[str, Any]:
         return {role: None}
     order = permuted(np.arange(used), size, (seed, -1)) if reader.shuffle else np.arange(used)
     kept = used - held_out - set_aside
-    parts = {
-        role: order[:kept],
-        **({"validate": order[kept : kept + held_out]} if held_out else {}),
-    }
+    parts = {role: order[:kept]}
+    if held_out:
+        parts["validate"] = order[kept : kept + held_out]
     return {mode: np.sort(samples) for mode, samples in parts.items()}
 
 
@@ -109,32 +105,26 @@ def _mnist(reader: Any, modules: UsersModules, seed: int) -> dict[str, Any]:
     ]
     found = (next(filter(Path.exists, [path, Path(f"{path}.gz")]), path) for path in paths)
     images, labels = read_labelled(*found)
-    classes = np.arange(max(reader.num_labels or 10, int(labels.max()) + 1))
-    return {
-        "samples": images,
-        "labels": Converted(labels, lambda t: t[:, None] == classes, classes.shape),
-    }
+    count = max(reader.num_labels or 10, int(labels.max()) + 1)
+    return {"samples": images, "labels": one_hot(labels, count)}
 
 
 def _synthetic(reader: Any, modules: UsersModules, seed: int) -> dict[str, Any]:
     """Normal samples with random labels or responses, each a function of the seed and its index."""
     texts = {"samples": reader.synth_dimensions, "responses": reader.synth_response_dimensions}
-    if not texts["samples"] or not all(
-        n.isdecimal() and int(n) for n in " ".join(texts.values()).split()
-    ):
+    sizes = " ".join(texts.values()).split()
+    if not texts["samples"] or not all(n.isdecimal() and int(n) for n in sizes):
         raise ValueError(
             f'synth_dimensions must be sizes, such as "3 32 32", not {texts["samples"]!r}'
         )
     normal = {name: list(map(int, text.split())) for name, text in texts.items() if text}
+    key = seed % 2**63, MODES.index(MODE_OF[reader.role])
 
     def read(index: int) -> dict[str, Any]:
-        rng = np.random.default_rng(
-            [seed % 2**63, MODES.index(_ROLES.get(reader.role, reader.role)), index]
-        )
+        rng = np.random.default_rng([*key, index])
         sample = {name: rng.standard_normal(dims, np.float32) for name, dims in normal.items()}
-        return sample | {
-            "labels": np.arange(reader.num_labels) == rng.integers(max(reader.num_labels, 1))
-        }
+        label = rng.integers(max(reader.num_labels, 1))
+        return sample | {"labels": np.arange(reader.num_labels) == label}
 
     labels = {"labels": reader.num_labels} if reader.num_labels > 0 else {}
     return sample_by_sample(reader.num_samples, normal | labels, read)

@@ -70,17 +70,13 @@ class _Field:
             shape = dims[0], thickness, *dims[2:]
             parts: list[Any] = [self._samples.at(k, slab).get(self._name) for k in indices.tolist()]
             if all(part is not None and part.size == math.prod(shape) for part in parts):
-                return np.reshape(parts, (-1, *shape))[
-                    (slice(None), block[0], slice(None), *block[2:])
-                ]
-        return self[indices].reshape(-1, *dims)[(slice(None), *block)]
+                return np.reshape(parts, (-1, *shape))[:, block[0], :, *block[2:]]
+        return self[indices].reshape(-1, *dims)[:, *block]
 
     def _one(self, index: int) -> NDArray[Any]:
+        dims = self.shape[1:]
         with blaming(f"sample {index}"):
-            values, dims = (
-                self._samples.at(index, self._samples.slab).get(self._name),
-                self.shape[1:],
-            )
+            values = self._samples.at(index, self._samples.slab).get(self._name)
             if values is not None and values.size != math.prod(dims):
                 values = self._samples.at(index, _WHOLE)[self._name]
             if values is None or values.size != math.prod(dims) or values.dtype.kind not in "biuf":

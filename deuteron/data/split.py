@@ -22,6 +22,8 @@ from operators.arguments import unknown
 
 Mode: TypeAlias = Literal["train", "validate", "test"]
 MODES: tuple[Mode, ...] = get_args(Mode)
+MODE_NAMES: dict[Mode, str] = {"train": "training", "validate": "validation", "test": "testing"}
+MODE_OF = {name: mode for mode, noun in MODE_NAMES.items() for name in (mode, noun)}
 
 
 class Split:
@@ -61,8 +63,9 @@ class Split:
         def forget_earlier_samples() -> None:
             for field in self.fields.values():
                 getattr(field, "release", lambda: None)()
-            for field in self._streamed if chunks else ():
-                field.hold(*chunks or ())
+            if chunks is not None:
+                for field in self._streamed:
+                    field.hold(*chunks)
 
         return MiniBatch(self.fields, self.dims, indices, forget_earlier_samples)
 

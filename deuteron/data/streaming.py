@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deuteron.data.loader import in_background
+from deuteron.data.background import in_background
 from deuteron.data.shuffle import permuted
 
 WINDOW_BYTES = 3 * 2**26
@@ -85,7 +85,7 @@ class Streamed:
     ) -> Any:
         if dims == self.shape[1:]:
             return self._rows(rows, block)
-        return self[rows].reshape(-1, *dims)[(slice(None), *block)]
+        return self[rows].reshape(-1, *dims)[:, *block]
 
     def hold(self, window: Sequence[int], following: Sequence[int]) -> None:
         """Drop all other chunks, and start on those of the next that this rank may need."""
@@ -122,7 +122,7 @@ class Streamed:
 
         if name not in self._graphs:
             block = self._blocks[name]
-            part = self.array if block is None else self.array[(slice(None), *block)]
+            part = self.array if block is None else self.array[:, *block]
             part = part.rechunk(dict.fromkeys(range(1, part.ndim), -1))
             keys = part.__dask_keys__()
             graph = dict(part.__dask_optimize__(part.__dask_graph__(), keys))
@@ -153,9 +153,9 @@ class Windows:
 
     def samples(self, first: int, stop: int) -> NDArray[Any]:
         """The samples at the places first, …, stop − 1."""
-        if self.key is None:
-            return np.arange(first, stop)
         places = np.arange(first, stop)
+        if self.key is None:
+            return places
         numbers = np.searchsorted(self._starts, places, "right") - 1
         return np.concatenate(
             [self._order(k)[places[numbers == k] - self._starts[k]] for k in np.unique(numbers)]
@@ -165,9 +165,8 @@ class Windows:
         """Those of the windows with these places, and those of the window after."""
         low, high = np.searchsorted(self._starts, [first, stop - 1], "right") - 1
         present = np.concatenate(self._windows[low : high + 1][::-1]).tolist()
-        return present, [
-            chunk for window in self._windows[high + 1 :][:1] for chunk in window.tolist()
-        ]
+        following = self._windows[high + 1].tolist() if high + 1 < len(self._windows) else []
+        return present, following
 
     def _order(self, number: int) -> NDArray[Any]:
         if self._known[0] != number:

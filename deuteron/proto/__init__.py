@@ -4,7 +4,5 @@
 """
 
 from deuteron.proto.files import load_prototext, save_prototext
-from deuteron.proto.reading import Experiment, from_proto
-from deuteron.proto.writing import to_proto
 
-__all__ = ["Experiment", "from_proto", "load_prototext", "save_prototext", "to_proto"]
+__all__ = ["load_prototext", "save_prototext"]

@@ -59,9 +59,8 @@ class Job:
         self._selector.register(self._listen("channel"), selectors.EVENT_READ)
         supervisor = [str(Path(__file__).with_name("supervisor.py")), str(self._folder)]
         worker = [sys.executable, "-P", "-m", "pytest", *map(str, config.invocation_params.args)]
-        if (
-            config.getoption("capture", "fd") != "fd"
-        ):  # the controller prints what the ranks capture
+        # The controller prints what the ranks capture.
+        if config.getoption("capture", "fd") != "fd":
             worker.insert(worker.index("--") if "--" in worker else len(worker), "--capture=fd")
         environment = job_environment() | {"PYTHONPATH": os.pathsep.join(_import_path(config))}
         with (self._folder / "output").open("wb") as output:
@@ -79,14 +78,8 @@ class Job:
             for peer, message in self._receive():
                 if "rank" in message:
                     peer.rank, peer.pid = message["rank"], message["pid"]
-                    peer.socket.sendall(
-                        _line(
-                            {
-                                "files": list(files),
-                                "temporary": _temporary_folder(config) or self._folder.as_posix(),
-                            }
-                        )
-                    )
+                    temporary = _temporary_folder(config) or self._folder.as_posix()
+                    peer.socket.sendall(_line({"files": list(files), "temporary": temporary}))
                 ready += "ready" in message
                 deadline = 0 if "exit" in message else deadline
             if self._process.poll() is not None or time.monotonic() > deadline:

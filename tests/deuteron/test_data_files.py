@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from deuteron.data.digits import read_digits
-from deuteron.data.idx import read_idx, read_idx_folder
+from deuteron.data.formats.idx import read_idx, read_idx_folder
 from tests.support.idx import idx_bytes, write_bars
 
 GOOD = idx_bytes(np.arange(6, dtype=np.uint8).reshape(2, 3))

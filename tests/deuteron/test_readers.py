@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import deuteron as lbann
 from deuteron.data.dataset import Dataset, Sample, SampleDims, construct_python_dataset_reader
-from deuteron.data.idx import read_idx
+from deuteron.data.formats.idx import read_idx
 from deuteron.data.reader_pb2 import DataReader, Reader
 from tests.support import jobs, mlp
 from tests.support.grids import on_grid

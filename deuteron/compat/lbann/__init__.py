@@ -13,6 +13,7 @@ from deuteron.compat.options import AmpOptions, SubgraphCommunication
 from deuteron.data import reader_pb2
 from deuteron.objective import BaseMetric
 from deuteron.proto import messages as lbann_pb2
+from deuteron.proto.writing import to_proto
 from operators import Operator
 from operators.datatype import DeviceAllocation
 
@@ -68,7 +69,7 @@ for _kind in (
     BaseMetric,
     Operator,
 ):
-    _kind.export_proto = proto.to_proto  # type: ignore[union-attr]
+    _kind.export_proto = to_proto  # type: ignore[union-attr]
 
 
 def has_feature(feature: str) -> bool:

@@ -1,6 +1,6 @@
-"""Users' data files. Read `source` first, then a format: `text`, `parquet`, `npy` or `hdf5`.
+"""Users' data files. Read `source` first, then one of `text`, `parquet`, `npy`, `idx` or `hdf5`.
 
-Each parser is imported when a file first needs it.
+A heavy parser is imported when a file first needs it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deuteron.data.formats.arrays import check_header, source_of
+from deuteron.data.formats.idx import read_idx, read_idx_folder
 from deuteron.data.formats.limits import DataError, parsing
 from deuteron.data.formats.npy import open_npy, open_npz
 from deuteron.data.formats.source import LABEL_NAMES, Source
@@ -30,8 +31,6 @@ class Dialect:
 
 def open_source(path: Path, dialect: Dialect | None = None, names: Collection[str] = ()) -> Source:
     """A file, or a folder of IDX files. `names` help to tell a table's header from its data."""
-    from deuteron.data.idx import read_idx, read_idx_folder
-
     if path.is_dir():
         return source_of(path, {name: a.view for name, a in read_idx_folder(path).items()})
     if not path.is_file():  # a pipe would not do either, since every rank reads the data

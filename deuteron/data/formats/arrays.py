@@ -115,9 +115,8 @@ class Matrix(Source):
 
     def target(self, name: str, task: Task | None) -> NDArray[Any]:
         if self._array.dtype.kind in "OSU":
-            return Arrays(self.path, {name: lambda: self._array[:, int(name) - 1]}).target(
-                name, task
-            )
+            column = Arrays(self.path, {name: lambda: self._array[:, int(name) - 1]})
+            return column.target(name, task)
         return np.asarray(self.features([name]))[:, 0]
 
 

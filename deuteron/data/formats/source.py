@@ -21,6 +21,7 @@ Task: TypeAlias = Literal["classification", "regression"]
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "class", "y")
 MISSING = "the value is missing; fill it in, or remove the row"
+INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")  # a class name that int64 gives back as it was
 _LARGEST = np.finfo(np.float32).max
 
 

@@ -30,7 +30,7 @@ from deuteron.data.formats.limits import (
     parsing,
 )
 from deuteron.data.formats.numerals import Numerals, is_like_a_number
-from deuteron.data.formats.source import Source, Task, numbered
+from deuteron.data.formats.source import INTEGER, Source, Task, numbered
 
 _HEAD = 200  # rows, which decide on the delimiter and the header
 
@@ -76,7 +76,7 @@ class TextTable(Source):
         if task == "regression":
             return self._finite_numbers(name, "leave --task out, if these are classes")
         names = self.class_names(cells.to_pylist(), name)
-        if all(re.fullmatch("0|-?[1-9][0-9]{0,17}", text) for text in set(names)):
+        if all(map(INTEGER.fullmatch, set(names))):
             return names.astype(np.int64)
         if task == "classification":
             is_whole = pc.match_substring_regex(cells, "^-?(0|[1-9][0-9]{0,14})([.,]0{1,2})?$")

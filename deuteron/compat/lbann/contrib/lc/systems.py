@@ -20,7 +20,7 @@ def cores_per_node(system: str | None = None) -> int:
 
 
 def gpus_per_node(system: str | None = None) -> int:
-    """Those that Deuteron would use."""
+    """None is reported, so that no script plans for LBANN's GPU set-up. `run` finds its own."""
     return 0
 
 

@@ -11,31 +11,22 @@ An all-gather and a reduce-scatter move as much as one all-reduce. Backprop take
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
-import numpy as np
 
 import layers
-from deuteron.engine.network import Network
-from deuteron.files import write_on_root
 from deuteron.model import Model
-from deuteron.models.hub import WEIGHTS, Repository
-from distmat.comm.verdict import failing_together
+from deuteron.models.hub import Repository
 from layers import Layer, Weights
 from operators.arguments import checked_count
 
 Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1)]
 
-_PREFIX, _HEAD = "transformer.", "lm_head.weight"
-_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"
+PREFIX, HEAD = "transformer.", "lm_head.weight"
 _ACTIVATIONS = {"gelu_new": "Gelu", "gelu_pytorch_tanh": "Gelu", "relu": "Relu"}
 
 
@@ -95,56 +86,6 @@ def gpt2(
     return Model(1, objective_function=loss, micro_batch_size=micro_batch_size)
 
 
-def export_gpt2(
-    model: Model, folder: str | os.PathLike[str], source: str | os.PathLike[str]
-) -> None:
-    """Write a folder that transformers loads. The config and tokenizer are those of `source`."""
-    from deuteron.checkpoint.shards import write_tensors
-
-    comm, repository = model.grid.comm, Repository(source)
-    with failing_together(comm):
-        config = repository.json("config.json") | {"architectures": ["GPT2LMHeadModel"]}
-        _require_alike(model, source)
-        found = map(repository.optional_file, _TOKENIZER_FILES if comm.rank == 0 else ())
-        tokenizer = list(filter(None, found))
-    parts: dict[str, list[Any]] = {}
-    for weights in sorted(model.session.network.weights, key=lambda weights: weights.name):
-        matrix = weights.values.to_numpy().T.astype(np.float32, copy=False)
-        key = weights.name.partition(":")[0]
-        if comm.rank == 0:
-            parts.setdefault(key, []).append(matrix if weights.shape.cols else matrix[0])
-    tensors = {
-        key if key == _HEAD else _PREFIX + key: np.ascontiguousarray(
-            np.concatenate(arrays, axis=-1)
-        )
-        for key, arrays in parts.items()
-    }
-    config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
-    write_on_root(comm, Path(folder, WEIGHTS), partial(write_tensors, tensors))
-    write_on_root(
-        comm, Path(folder, "config.json"), lambda f: f.write_text(json.dumps(config, indent=2))
-    )
-    for name in comm.allgather_object(tokenizer)[0]:
-        write_on_root(comm, Path(folder, name.name), partial(shutil.copyfile, name))
-
-
-def _require_alike(model: Model, source: str | os.PathLike[str]) -> None:
-    """transformers would make up the weights that a folder lacks."""
-    plain = gpt2(source, seq_len=1)
-    theirs = Network(
-        plain.layers, plain.objective_function, [], {}, model.grid, np.dtype("float32")
-    )
-    own, wanted = (
-        {(w.name, w.shape.dims) for w in n.weights} for n in (model.session.network, theirs)
-    )
-    if own != wanted:
-        name, dims = min(own ^ wanted)
-        raise ValueError(
-            f"only {'the model' if (name, dims) in own else source} has weights {name} with the "
-            f"dims {list(dims)}; name the source that it came from, or use model.export_weights"
-        )
-
-
 def _read_config(repository: Repository) -> _Config:
     try:
         config = msgspec.convert(repository.json("config.json"), _Config)
@@ -163,7 +104,7 @@ class _Builder:
     ) -> None:
         self.config, self.keep_prob, self._source = config, keep_prob, repository.name
         self._stored = {
-            k.removeprefix(_PREFIX): (k, f) for k, f in repository.tensor_files().items()
+            k.removeprefix(PREFIX): (k, f) for k, f in repository.tensor_files().items()
         }
         # A sample is [tokens, features], or [tokens, heads, features].
         self.by_token, self.by_head, self.by_feature = (
@@ -202,7 +143,7 @@ class _Builder:
 
     def logits(self, x: Layer) -> Layer:
         """The embedding's table, split by vocabulary, is a column-parallel Wᵀ as it lies."""
-        table = self._table if self.config.tie_word_embeddings else self._weights(_HEAD)
+        table = self._table if self.config.tie_word_embeddings else self._weights(HEAD)
         options = {"output_channel_dims": self.config.vocab_size, "bias": False, "transpose": True}
         x = self._norm(x, "ln_f")
         return self._layer(

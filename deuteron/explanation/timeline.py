@@ -11,12 +11,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from deuteron.engine.phases import LOADING, phase_of
+from deuteron.engine.phases import COMPILING, LOADING, phase_of
 from deuteron.explanation.tables import Table, in_seconds
 from distmat.comm.communicator import Message, Request
 from dnnlib.profiling import Span
 
-_KINDS = "kernel", "collective", "waiting", "input"
+_KINDS = "kernel", "collective", "waiting", "input", "compiling"
 _MOST_LISTED = 10
 
 
@@ -45,7 +45,7 @@ def slices_of(steps: Sequence[TimedStep], origin: float) -> list[Slice]:
     posted: dict[Request | None, tuple[dict[str, Any], str]] = {}
 
     def leaf(span: Span) -> Slice:
-        name, layer = span.path[-1], span.path[0] if len(span.path) > 1 else ""
+        name, layer = span.path[-1], _layer(span)
         if isinstance(span.subject, Message):
             event, collective, request = span.subject
             entered[members := collective.comm.members] += 1
@@ -54,7 +54,10 @@ def slices_of(steps: Sequence[TimedStep], origin: float) -> list[Slice]:
         if isinstance(span.subject, Request) and span.subject in posted:
             name = f"finish {posted[span.subject][0]['op']}"
             return Slice("collective", name, span.start, span.stop, layer, *posted[span.subject])
-        return Slice("input" if name == LOADING else "kernel", name, span.start, span.stop, layer)
+        if COMPILING in span.path:
+            return Slice("compiling", name, span.start, span.stop)
+        kind = "input" if LOADING in span.path else "kernel"
+        return Slice(kind, name, span.start, span.stop, layer)
 
     for step in steps:
         slices.append(Slice("step", f"step {step.number}", step.start, step.stop))
@@ -73,9 +76,12 @@ def _innermost(spans: Sequence[Span]) -> Iterator[Span]:
             yield span
 
 
+def _layer(span: Span) -> str:
+    return span.path[0] if len(span.path) > 1 and span.path[0] not in (LOADING, COMPILING) else ""
+
+
 def _layer_and_phase(span: Span) -> str:
-    is_layer = len(span.path) > 1 and span.path[0] != LOADING
-    return f"{span.path[0]} {phase_of(span.path)}" if is_layer else ""
+    return f"{_layer(span)} {phase_of(span.path)}" if _layer(span) else ""
 
 
 def add_waiting(ranks: Sequence[list[Slice]]) -> None:
@@ -123,10 +129,18 @@ def summary(ranks: Sequence[Sequence[Slice]]) -> list[Table]:
             if x.kind == "waiting":
                 sums["collective"] -= (x.stop - x.start) / count
     step, parts = totals["step"], [totals[kind] for kind in _KINDS]
-    names = "kernels", "messages", "waiting for other ranks", "loading the batch", "Python"
+    names = (
+        "kernels",
+        "messages",
+        "waiting for other ranks",
+        "loading the batch",
+        "compiling",
+        "Python",
+    )
     overall = [
         [name, in_seconds(seconds), f"{seconds / step:.0%}"]
         for name, seconds in zip(names, [*parts, step - sum(parts)], strict=True)
+        if seconds or name != "compiling"
     ]
     layers = [(sum(sums.values()), name, sums) for name, sums in by_layer.items() if name]
     slowest = [

@@ -96,6 +96,16 @@ def test_a_short_run_gets_what_there_is(tmp_path, epochs, steps):
     assert dnnlib.region("a") is dnnlib.region("b")  # no profile is left open
 
 
+def test_compiling_is_neither_a_kernel_nor_a_layer(tmp_path, capsys):
+    model = mlp.classifier(epochs=1, callbacks=lbann.CallbackTimeline(directory=str(tmp_path)))
+    lbann.run(lbann.Trainer(4), model, {"train": mlp.samples(4)}, lbann.SGD(), backend="numpy")
+    kinds = {e["name"]: e["cat"] for e in slices(tmp_path / "timeline.json", 0)}
+    overall, slowest = capsys.readouterr().out.split("The slowest")
+    assert kinds["compile step"] == "compiling"
+    assert "\ncompiling " in overall
+    assert "load batch" not in slowest
+
+
 def test_a_plot_shows_the_history_and_keeps_names_as_text(tmp_path, monkeypatch):
     from matplotlib.axes import Axes
 

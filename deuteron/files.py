@@ -15,9 +15,17 @@ from distmat.comm.verdict import failing_together
 MOST_NESTING = 32
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/null. It is written as it is, and never replaced."""
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft beside `path`, which takes its place once it is whole. Ranks may all do this."""
+    if is_stream(path):
+        yield path
+        return
     draft = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
     try:
         yield draft

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import csv
 import re
 from collections.abc import Iterable, Sequence
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from deuteron.data.formats.source import INTEGER
 from deuteron.data.scaling import UNSCALED, Scaling
-from deuteron.files import replacing
+from deuteron.files import is_stream, replacing
 
 _FORMULA = re.compile(r"(?!-[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?\Z)(\s*[=+@-]|[\t\r])")
 
@@ -37,9 +36,10 @@ class Predictions:
     scaling: Scaling = UNSCALED
 
     def save(self, outputs: Iterable[NDArray[Any]], count: int, path: Path) -> None:
-        is_special = path.exists() and not path.is_file()  # such as /dev/null, which must stay
-        place = contextlib.nullcontext(path) if is_special else replacing(path.resolve())
-        with place as draft, draft.open("wb") as file:
+        with (
+            replacing(path if is_stream(path) else path.resolve()) as draft,
+            draft.open("wb") as file,
+        ):
             if path.suffix.lower() == ".npy":
                 self._write_npy(outputs, count, file)
             else:

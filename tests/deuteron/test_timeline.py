@@ -1,4 +1,5 @@
 import json
+import os
 import time
 import xml.etree.ElementTree as ET
 
@@ -104,6 +105,15 @@ def test_compiling_is_neither_a_kernel_nor_a_layer(tmp_path, capsys):
     assert kinds["compile step"] == "compiling"
     assert "\ncompiling " in overall
     assert "load batch" not in slowest
+
+
+def test_a_pipe_is_written_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "timeline.json")
+    model = mlp.classifier(epochs=0, callbacks=lbann.CallbackTimeline(directory=str(tmp_path)))
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        lbann.run(lbann.Trainer(4), model, {"train": mlp.samples(4)}, lbann.SGD(), backend="numpy")
+        assert pipe.is_fifo()
+        assert "traceEvents" in json.load(reader)
 
 
 def test_a_plot_shows_the_history_and_keeps_names_as_text(tmp_path, monkeypatch):

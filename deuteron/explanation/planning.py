@@ -55,7 +55,7 @@ def planned_grid(grid: Any, rank: int | None = None) -> Grid:
 def _ranks(size: int, rank: int) -> Communicator:
     if size > MOST_RANKS:
         raise ValueError(f"a grid of {size:,} ranks is too large; explain at most {MOST_RANKS:,}")
-    if checked_count("rank", rank, least=0) >= size:
+    if (rank := checked_count("rank", rank, least=0)) >= size:
         raise ValueError(f"the grid has {size:,} rank(s), so rank must be below that, not {rank}")
     return planned_world(size, rank)
 

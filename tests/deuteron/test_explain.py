@@ -219,6 +219,11 @@ def test_scaling_leaves_out_rank_counts_that_a_strategy_does_not_divide():
     assert [e.ranks for e in estimates] == [1, 3, 6]
 
 
+def test_numpys_integers_serve_as_a_grid_and_a_rank():
+    plan = mlp.classifier().explain(4, mlp.DIMS, grid=np.int64(2), rank=np.int64(1))
+    assert json.loads(plan.to_json())["rank"] == 1
+
+
 def test_names_stay_text():
     name = "<script>alert('&amp;')</script>\x1b[2J"
     y = lbann.FullyConnected(lbann.Input(data_field="samples"), num_neurons=2, name=name)

@@ -28,6 +28,7 @@ _ALIASES = {
     r"lbann\.contrib\.(lc\.)?launcher$": "deuteron.compat.lbann.launcher",
     r"lbann\b": "deuteron.compat.lbann",
 }
+_NAMESAKES = {"lbann.models.transformer"}  # ours of that name holds something else
 
 
 def install() -> None:
@@ -44,7 +45,7 @@ class _Finder(importlib.abc.Loader):
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if (ours := _our_name(name)) is None:
             return None
-        if importlib.util.find_spec(ours) is None:
+        if name in _NAMESAKES or importlib.util.find_spec(ours) is None:
             raise ModuleNotFoundError(
                 f"{name} is not part of Deuteron; docs/lbann.md lists what is", name=name
             )

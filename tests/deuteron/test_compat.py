@@ -62,6 +62,8 @@ def test_lbanns_modules_can_be_imported(tmp_path):
             lbann.UniformHash(None)
         with pytest.raises(ImportError, match="lbann.onnx is not part of Deuteron"):
             import lbann.onnx
+        with pytest.raises(ImportError, match="lbann.models.transformer is not part of Deuteron"):
+            from lbann.models.transformer import Transformer
 
         numpy.save("data.npy", [[3.0, 4.0]])
         data = reader_pb2.DataReader()

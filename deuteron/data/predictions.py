@@ -36,10 +36,8 @@ class Predictions:
     scaling: Scaling = UNSCALED
 
     def save(self, outputs: Iterable[NDArray[Any]], count: int, path: Path) -> None:
-        with (
-            replacing(path if is_stream(path) else path.resolve()) as draft,
-            draft.open("wb") as file,
-        ):
+        target = path if is_stream(path) else path.resolve()
+        with replacing(target) as draft, draft.open("wb") as file:
             if path.suffix.lower() == ".npy":
                 self._write_npy(outputs, count, file)
             else:

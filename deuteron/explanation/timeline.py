@@ -16,7 +16,14 @@ from deuteron.explanation.tables import Table, in_seconds
 from distmat.comm.communicator import Message, Request
 from dnnlib.profiling import Span
 
-_KINDS = "kernel", "collective", "waiting", "input", "compiling"
+_KINDS = {
+    "kernel": "kernels",
+    "collective": "messages",
+    "waiting": "waiting for other ranks",
+    "input": "loading the batch",
+    "compiling": "compiling",
+}
+_OF_LAYERS = "kernel", "collective", "waiting"
 _MOST_LISTED = 10
 
 
@@ -128,23 +135,16 @@ def summary(ranks: Sequence[Sequence[Slice]]) -> list[Table]:
             sums[x.kind] += (x.stop - x.start) / count
             if x.kind == "waiting":
                 sums["collective"] -= (x.stop - x.start) / count
-    step, parts = totals["step"], [totals[kind] for kind in _KINDS]
-    names = (
-        "kernels",
-        "messages",
-        "waiting for other ranks",
-        "loading the batch",
-        "compiling",
-        "Python",
-    )
+    step, parts = totals["step"], {name: totals[kind] for kind, name in _KINDS.items()}
+    parts["Python"] = step - sum(parts.values())
     overall = [
         [name, in_seconds(seconds), f"{seconds / step:.0%}"]
-        for name, seconds in zip(names, [*parts, step - sum(parts)], strict=True)
+        for name, seconds in parts.items()
         if seconds or name != "compiling"
     ]
     layers = [(sum(sums.values()), name, sums) for name, sums in by_layer.items() if name]
     slowest = [
-        [name, *(in_seconds(sums[kind]) for kind in _KINDS[:3]), f"{seconds / step:.0%}"]
+        [name, *(in_seconds(sums[kind]) for kind in _OF_LAYERS), f"{seconds / step:.0%}"]
         for seconds, name, sums in sorted(layers, key=lambda row: -row[0])[:_MOST_LISTED]
     ]
     title = f"A step takes {in_seconds(step)}, as the mean of {count // len(ranks)} on each rank"

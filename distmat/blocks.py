@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from distmat.distribution import VC, VR
 from distmat.elemental import ElementalMatrix, checked_dtype
 from distmat.grid import Grid
 from distmat.layout import WHOLE, Blocks, Layout, box_shape
-from distmat.moves import transfer
+from distmat.moves import complete, transfer
 from distmat.redistribution import Matrix
 from dnnlib.memory import as_array, to_device, to_host
 from dnnlib.placeholder import Array
@@ -45,7 +44,7 @@ def from_block(block: Array, layout: Layout, a: ElementalMatrix) -> None:
 
 def _move(a: ElementalMatrix, layouts: tuple[Layout, Layout], source: Array, target: Array) -> None:
     with dnnlib.using(a.backend):
-        collections.deque(transfer(a.grid.comm, a.shape, layouts, source, target, True), maxlen=0)
+        complete(transfer(a.grid.comm, a.shape, layouts, source, target, wait=True))
 
 
 def from_local(model: Matrix, local: Any, shape: Sequence[int] | None, axis: int | None) -> Matrix:

@@ -38,14 +38,14 @@ def transfer(
 ) -> Steps:
     """Move an array of global `shape` between two layouts on the ranks of `comm`."""
     moves = plan(*layouts)
-    if not moves or 0 in shape:
-        if 0 not in shape:
-            dnnlib.copy(source, target)
+    if 0 in shape:
         return
+    if not moves:
+        dnnlib.copy(source, target)
     for move in moves:
         local_shape = box_shape(move.target.stored(shape, comm.rank))
         result = target if move is moves[-1] else dnnlib.empty(local_shape, source.dtype)
-        if move.kind == "general" or move.source.participates(comm.rank):
+        if move.is_general or move.source.participates(comm.rank):
             schedule = _schedule(move, shape, comm.rank)
             group = comm.subset(schedule.group, move.comm_name)
             remark(move)
@@ -85,6 +85,12 @@ def start_adding_back(
     return finish
 
 
+def complete(steps: Steps) -> None:
+    """Take steps that wait for their own collectives."""
+    for _ in steps:
+        pass
+
+
 def started(steps: Steps) -> Callable[[], None]:
     """Take the steps up to their first collective. The result takes the rest."""
     first = next(steps, None)
@@ -114,9 +120,8 @@ def _schedule(move: Move, shape: tuple[int, ...], me: int) -> _Schedule:
 
     held, wanted = source.stored(shape, me), target.stored(shape, me)
     outgoing = shared(source.owned(shape, me), target.along_axes(shape, peers, True), held)
-    return _Schedule(
-        group, outgoing, shared(wanted, source.along_axes(shape, peers, False), wanted)
-    )
+    incoming = shared(wanted, source.along_axes(shape, peers, False), wanted)
+    return _Schedule(group, outgoing, incoming)
 
 
 def _views(array: Array, parts: Sequence[tuple[slice, ...]]) -> list[Array]:
@@ -167,9 +172,8 @@ def _all_to_all(
     # What stays on this rank goes straight to its place, in one pass with the pieces around it.
     kept, home = pieces[comm.rank], places[comm.rank]
     pieces[comm.rank], places[comm.rank] = kept[:0], home[:0]
-    early, late = (
-        ([(kept, home)], []) if kept.strides[0] > source.strides[0] else ([], [(kept, home)])
-    )
+    own = [(kept, home)]
+    early, late = (own, []) if kept.strides[0] > source.strides[0] else ([], own)
     inbox = _Inbox(places, source)
     yield comm.alltoall(_pack(pieces, *early), inbox.buffer, _sizes(pieces), _sizes(places), wait)
     inbox.unpack(*late)
@@ -200,7 +204,6 @@ _MOVES: dict[str, Callable[[Communicator, Move, _Schedule, Array, Array, bool], 
     "permute": _permute,
     "all-to-all": _all_to_all,
     "halo exchange": _all_to_all,
-    "general": _all_to_all,
 }
 
 

@@ -13,23 +13,16 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal, TypeAlias
 
 from distmat.layout import WHOLE, Blocks, Cyclic, Layout, Split, common
 from distmat.mesh import Dims, Mesh, dims_name
 
 Kind: TypeAlias = Literal[
-    "filter",
-    "reduce-scatter",
-    "all-reduce",
-    "all-to-all",
-    "permute",
-    "halo exchange",
-    "general",
-    "all-gather",
+    "filter", "reduce-scatter", "all-reduce", "all-to-all", "permute", "halo exchange", "all-gather"
 ]
 
 
@@ -42,20 +35,24 @@ class Move:
     target: Layout
     dims: Dims = ()
 
+    @cached_property
+    def is_general(self) -> bool:
+        """An all-to-all that needs every rank, as for MD, CIRC and differing meshes."""
+        return self.kind == "all-to-all" and not _use_same_dims(self.source, self.target)
+
     @property
     def comm_name(self) -> str:
-        return "all" if self.kind == "general" else dims_name(self.dims)
+        return "all" if self.is_general else dims_name(self.dims)
 
     @property
-    def is_idle(self) -> bool:
-        """On a grid with one diagonal, a route to MD ends by gathering among one rank."""
-        return self.kind == "all-gather" and self.source.mesh.size(self.dims) == 1
+    def where(self) -> str:
+        if self.is_general:
+            return "on all ranks"
+        return f"on {self.comm_name}" if self.dims else "local"
 
-    def words(self, shape: Sequence[int], rank: int) -> int:
-        """The entries that `rank` receives from other ranks."""
-        return self.words_of(shape, [rank])[0]
+    def words(self, shape: Sequence[int], ranks: Sequence[int]) -> list[int]:
+        """The entries that each of these ranks receives from others."""
 
-    def words_of(self, shape: Sequence[int], ranks: Sequence[int]) -> list[int]:
         def sizes(axes: Iterable[Iterable[range]]) -> list[int]:
             return list(map(math.prod, zip(*(map(len, axis) for axis in axes), strict=True)))
 
@@ -84,13 +81,17 @@ class Route:
     @property
     def words(self) -> int:
         """The cost: the entries that the busiest rank of each move receives."""
-        return sum(map(self._most_words, self.moves))
+        return sum(words for _, _, words in self._steps())
 
     def words_to(self, rank: int) -> int:
-        return sum(move.words(self.shape, rank) for move in self.moves)
+        return sum(move.words(self.shape, [rank])[0] for move in self.moves)
 
-    def _most_words(self, move: Move) -> int:
-        return max(move.words_of(self.shape, self.source.mesh.ranks))
+    def _steps(self) -> Iterator[tuple[Move, Layout, int]]:
+        """Each move, the layout that it reaches, and the words of its busiest rank."""
+        for number, move in enumerate(self.moves, 1):
+            # A plan drops dimensions of size 1, but its end should bear the name asked for.
+            reached = self.target if number == len(self.moves) else move.target
+            yield move, reached, max(move.words(self.shape, self.source.mesh.ranks))
 
     def _repr_svg_(self) -> str:
         """A notebook draws each step. Nothing is sent."""
@@ -101,11 +102,9 @@ class Route:
     def __str__(self) -> str:
         size = "×".join(map(str, self.shape))
         lines = [f"{self.source} → {self.target}, {size}: {self.words} words per rank"]
-        moves = [move for move in self.moves if not move.is_idle]
-        for move in moves:
-            cost = f"on {move.comm_name}, {self._most_words(move)} words" if move.dims else "local"
-            reached = self.target if move is moves[-1] else move.target
-            lines.append(f"  {move.kind} to {reached}: {cost}")
+        for move, reached, words in self._steps():
+            cost = f", {words} words" if move.dims else ""
+            lines.append(f"  {move.kind} to {reached}: {move.where}{cost}")
         return "\n".join(lines)
 
 
@@ -119,6 +118,7 @@ def plan(source: Layout, target: Layout) -> tuple[Move, ...]:
         raise ValueError(f"cannot turn {source} into {target}: a sum cannot be made partial again")
     if len(source.mesh.ranks) == 1:
         return ()
+    source, target = _on_one_mesh(source, target)
     if source.mesh == target.mesh and source.root == target.root:
         scattered = _refine(source, target.split_dims, like=target)
         gathered = _refine(target, source.split_dims, like=source)
@@ -126,7 +126,7 @@ def plan(source: Layout, target: Layout) -> tuple[Move, ...]:
         scattered = _refine(source, source.partial, like=source)
         # A lone sender should not send to every replica: spread the data, then all-gather.
         spread = () if source.redundant_dims else target.redundant_dims
-        gathered = _refine(target, spread, like=target)
+        gathered = _refine(target, spread, like=target).simplified()
 
     moves: list[Move] = []
 
@@ -142,6 +142,17 @@ def plan(source: Layout, target: Layout) -> tuple[Move, ...]:
     go(kind, gathered, dims)
     go("all-gather", target, tuple(d for d in gathered.split_dims if d not in target.split_dims))
     return tuple(moves)
+
+
+def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+    """An array that every rank has whole, or has a term of, lies alike on any mesh."""
+    if source.mesh == target.mesh or source.root or target.root:
+        return source, target
+    if not target.split_dims:
+        return source, replace(target, mesh=source.mesh)
+    if source.mesh.size(source.partial) == len(source.mesh.ranks):
+        return Layout(target.mesh, source.axes, target.mesh.dims).simplified(), target
+    return source, target
 
 
 def _refine(layout: Layout, dims: Dims, like: Layout) -> Layout:
@@ -168,8 +179,10 @@ def _refine(layout: Layout, dims: Dims, like: Layout) -> Layout:
 def _exchange(a: Layout, b: Layout) -> tuple[Kind, Dims]:
     """Name the move between two layouts, and find the fewest dimensions it must span."""
     mesh = a.mesh
-    if mesh != b.mesh or a.root != b.root or set(a.split_dims) != set(b.split_dims):
-        return "general", tuple(dim for dim in mesh.dims if dim not in b.partial)
+    if not a.split_dims and not a.root:  # every rank has every entry
+        return "filter", ()
+    if not _use_same_dims(a, b):
+        return "all-to-all", tuple(dim for dim in mesh.dims if dim not in b.partial)
     pairs = list(zip(a.axes, b.axes, strict=True))
     settled = {dim for x, y in pairs for dim in _settled_dims(mesh, x, y)}
     dims = tuple(dim for dim in mesh.dims if dim in a.split_dims and dim not in settled)
@@ -180,6 +193,10 @@ def _exchange(a: Layout, b: Layout) -> tuple[Kind, Dims]:
         for x, y in pairs
     )
     return "permute" if same_shards else "all-to-all", dims
+
+
+def _use_same_dims(a: Layout, b: Layout) -> bool:
+    return (a.mesh, a.root, set(a.split_dims)) == (b.mesh, b.root, set(b.split_dims))
 
 
 def _settled_dims(mesh: Mesh, x: Split, y: Split) -> Dims:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable
 from typing import TypeVar
 
 import dnnlib
 from distmat.distribution import MC, MR, STAR, VC, Pair, cross_dims
 from distmat.elemental import ElementalMatrix
-from distmat.moves import Steps, started, transfer
+from distmat.moves import Steps, complete, started, transfer
 from distmat.planner import plan
 from dnnlib.memory import overlap, to_device
 
@@ -19,7 +18,7 @@ Matrix = TypeVar("Matrix", bound=ElementalMatrix)
 def copy(source: ElementalMatrix, target: ElementalMatrix) -> None:
     """`generic.copy` for matrices."""
     with dnnlib.using(target.backend):
-        collections.deque(_steps(source, target, wait=True), maxlen=0)
+        complete(_steps(source, target, wait=True))
 
 
 def start_copy(source: ElementalMatrix, target: ElementalMatrix) -> Callable[[], None]:

@@ -13,7 +13,7 @@ from distmat.layout import Blocks, Cyclic, Layout, Split
 from distmat.matrix import DistMatrix
 from distmat.mesh import Mesh, dims_name
 from distmat.pictures.ownership import MOST_LINES, MOST_RANKS, Cell, Table, singly, tables
-from distmat.planner import Move, Route
+from distmat.planner import Route
 from distmat.tensor import DistTensor
 
 
@@ -80,27 +80,19 @@ def route_figure(route: Route, grid: Grid | None = None) -> Figure:
     source, target, shape = route.source, route.target, route.shape
     axes = () if _is_of_matrix(source) else axis_names(len(shape))
     panels, total = [Panel(tables(source, shape), "start", _name(source), axes)], 0
-    moves = [move for move in route.moves if not move.is_idle]
-    for number, move in enumerate(moves, 1):
-        total += (words := max(move.words_of(shape, source.mesh.ranks)))
-        heading = f"{number}. {_collective(move)}: {_count(words, 'word')}"
-        # The planner drops dimensions of size 1, but the last panel should bear the name asked for.
-        reached = target if number == len(moves) else move.target
+    for number, (move, reached, words) in enumerate(route._steps(), 1):
+        total += words
+        where = move.where if move.dims else f"({move.where})"
+        heading = f"{number}. {move.kind} {where}: {_count(words, 'word')}"
         panels.append(Panel(tables(reached, shape), heading, _name(reached), axes))
     cost = (
         "A step's words are the entries that its busiest rank receives."
-        if moves
+        if route.moves
         else "Nothing moves: every entry is in place already."
     )
     title = f"{_name(source)} → {_name(target)}, {_size(shape)}: {_count(total, 'word')} per rank"
     mesh = grid.mesh if grid else target.mesh if "MD" in source.mesh.dims else source.mesh
     return Figure(title, panels, [*_notes(panels, shape), cost], _legend(mesh))
-
-
-def _collective(move: Move) -> str:
-    if move.kind == "general":
-        return "all-to-all on all ranks"
-    return f"{move.kind} on {move.comm_name}" if move.dims else f"{move.kind} (local)"
 
 
 def _grid_figure(grid: Grid) -> Figure:

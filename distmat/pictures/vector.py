@@ -6,6 +6,7 @@ import hashlib
 import html
 import math
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -167,9 +168,16 @@ def _chips(
 def _words(words: str, size: int, width: int, style: str = "") -> _Box:
     lines, step = textwrap.wrap(words, int(width / size / 0.6)), size + 4
     markup = "".join(_text(0, size + k * step, line) for k, line in enumerate(lines))
-    # The viewer picks the font, so these are the mean widths of a wide one.
-    longest = max(map(len, lines), default=0) * size * (0.66 if "bold" in style else 0.57)
-    return _Box(int(longest), len(lines) * step, f'<g font-size="{size}"{style}>{markup}</g>\n')
+    ems = max((sum(map(_ems, line)) for line in lines), default=0)
+    longest = math.ceil(ems * size * (1.15 if "bold" in style else 1))
+    return _Box(longest, len(lines) * step, f'<g font-size="{size}"{style}>{markup}</g>\n')
+
+
+def _ems(letter: str) -> float:
+    """The viewer picks the font, so this is about the letter's width in a wide one."""
+    if letter in "MWmw@%" or unicodedata.east_asian_width(letter) in ("W", "F", "A"):
+        return 1.0
+    return 0.36 if letter in " .,:;'fijlrt" else 0.76 if letter.isupper() else 0.64
 
 
 def _text(x: int, y: int, words: str) -> str:

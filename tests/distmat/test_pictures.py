@@ -6,6 +6,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import TextPath
 
 from distmat import MC, MR, PAIRS, STAR, DistMatrix, DistTensor, Grid, pictures, trace
 from distmat.comm.world import planned_world
@@ -143,6 +145,16 @@ def test_a_title_stays_text(title, shown):
     assert [(n.tag, list(n.attrib)) for n in root.iter()] == [
         (n.tag, list(n.attrib)) for n in plain.iter()
     ]
+
+
+@pytest.mark.parametrize("word", ["W", "GOOD_NAME", "command ", "0", "[MC,MR] → "])
+def test_a_long_title_fits(word):
+    root = ElementTree.fromstring(pictures.svg(Grid(planned_world(2)), word * 90))
+    title = next(node for node in root.iter(f"{SVG}g") if node.get("font-weight") == "bold")
+    wide_font = FontProperties("DejaVu Sans", weight="bold", size=int(title.get("font-size")))
+    longest = max(TextPath((0, 0), line.text, prop=wide_font).vertices[:, 0].max() for line in title)
+    margin = 16
+    assert margin + longest < int(root.get("width"))
 
 
 def test_a_large_matrix_shows_a_corner_and_says_so():

@@ -140,6 +140,10 @@ def test_traffic_is_within_elementals_word_counts(shape, size, reference_backend
         ((STAR, STAR), (MC, MR), []),
         ((MC, STAR), (VC, STAR), []),
         ((MC, MR), (MC, MR), []),
+        ((STAR, STAR), (CIRC, CIRC), []),
+        ((STAR, STAR), (MD, STAR), []),
+        ((MD, STAR), (STAR, STAR), [("allgather", "MD")]),
+        ((MC, MR), (MD, STAR), [("alltoall", "all")]),
         ((MC, MR), (MC, STAR), [("allgather", "MR")]),
         ((MC, MR), (STAR, MR), [("allgather", "MC")]),
         ((MC, MR), (STAR, STAR), [("allgather", "VC")]),
@@ -193,6 +197,11 @@ def test_a_route_prints_its_moves_and_sends_nothing():
         "[MC,MR] → [VC,STAR], 6×6: 4 words per rank",
         "  all-to-all to [VC,STAR]: on MR, 4 words",
     ]
+
+
+def test_a_route_between_meshes_prints_its_collective():
+    (route, *_) = on_grid((2, 3), lambda grid: DistMatrix(grid, shape=(6, 6)).route((MD, STAR)))
+    assert str(route).splitlines()[1:] == ["  all-to-all to [MD,STAR]: on all ranks, 4 words"]
 
 
 @pytest.mark.parametrize(

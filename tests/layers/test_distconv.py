@@ -165,6 +165,21 @@ def test_only_halos_travel_between_split_layers_and_other_layers_take_shuffles(c
     ]
 
 
+@pytest.mark.parametrize("shape", [(2, 1), (2, 2)], ids=str)
+def test_the_norm_of_a_split_sample_takes_one_collective_each_way(shape):
+    def work(grid):
+        split = {"parallel_strategy": {"height_groups": grid.size}}
+        x = Offset(lbann.Input(data_field="x", dims=(1, 4, 3)))
+        model = lbann.Model(objective_function=lbann.L2Norm2(x, name="norm", **split))
+        model.setup(5, grid=grid, backend="numpy")
+        with trace() as traced:
+            model.gradients({"x": np.ones((5, 1, 4, 3))})
+        return [event.op for event in traced.events if event.label == "norm"]
+
+    shuffle_in, *own = on_grid(shape, work)[0]
+    assert (shuffle_in, own) == ("alltoall", ["reduce_scatter", "allgather"])
+
+
 class Counting:
     """An array that counts the entries read from it."""
 

@@ -10,7 +10,7 @@ from distmat.comm.communicator import Communicator
 from distmat.elemental import as_whole_array
 from distmat.layout import as_slices
 from distmat.matrix import DistMatrix
-from distmat.mesh import Dims, dims_name
+from distmat.mesh import Dims
 from distmat.moves import started, transfer
 from distmat.redistribution import start_copy
 from distmat.tensor import DistTensor
@@ -54,9 +54,7 @@ class BlockMatrix(DistTensor):
 
     @property
     def redundant_comm(self) -> Communicator:
-        mesh = self.layout.mesh
-        dims = tuple(dim for dim in mesh.dims if dim not in self.layout.split_dims)
-        return self.grid.comm.subset(mesh.group(self.grid.rank, dims), dims_name(dims))
+        return self._comm_along(replace(self.layout, partial=()).redundant_dims)
 
     def assign(self, array: Any) -> None:
         """Overwrite the entries from a whole array. Each rank reads only its own."""

@@ -67,18 +67,12 @@ def even_blocks(mesh: Mesh, shape: Sequence[int], halo: Halo = 0) -> Layout:
 
 
 def block_layout(num_ranks: int, shape: Sequence[int], groups: Groups, halo: Halo = 0) -> Layout:
-    if (
-        not isinstance(shape, Collection)
-        or not len(shape)
-        or not all(_is_count(extent, 0) for extent in shape)
-    ):
+    if not (isinstance(shape, Collection) and len(shape) and _are_counts(shape, 0)):
         raise ValueError(f"a tensor's shape must be one or more integers ≥ 0, not {shape!r}")
     names = axis_names(len(shape))
     if isinstance(groups, Sequence | np.ndarray) and len(groups) == len(shape):
         groups = dict(zip(names, groups, strict=True))
-    if not isinstance(groups, Mapping) or not all(
-        n in names and _is_count(groups[n], 1) for n in groups
-    ):
+    if not (isinstance(groups, Mapping) and {*groups} <= {*names} and _are_counts(groups.values())):
         raise ValueError(
             f"groups must be counts of at least 1 for the axes {', '.join(names)}, in that "
             f"order or by name, not {groups!r}"
@@ -88,14 +82,12 @@ def block_layout(num_ranks: int, shape: Sequence[int], groups: Groups, halo: Hal
 
 
 def _halo_pairs(halo: Any, ndim: int) -> list[tuple[int, int]]:
-    widths = [halo * (axis > 1) for axis in range(ndim)] if _is_count(halo, 0) else halo
+    widths = [halo * (axis > 1) for axis in range(ndim)] if _are_counts([halo], 0) else halo
     try:
-        pairs = [(width, width) if _is_count(width, 0) else tuple(width) for width in widths]
+        pairs = [(width, width) if _are_counts([width], 0) else tuple(width) for width in widths]
     except TypeError:
         pairs = []
-    if len(pairs) != ndim or not all(
-        len(p) == 2 and all(_is_count(n, 0) for n in p) for p in pairs
-    ):
+    if len(pairs) != ndim or not all(len(pair) == 2 and _are_counts(pair, 0) for pair in pairs):
         raise ValueError(
             f"halo must be a width of at least 0, or a width or pair for each of the {ndim} axes, "
             f"not {halo!r}"
@@ -103,5 +95,5 @@ def _halo_pairs(halo: Any, ndim: int) -> list[tuple[int, int]]:
     return [(int(before), int(after)) for before, after in pairs]
 
 
-def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, numbers.Integral) and int(value) >= least
+def _are_counts(values: Collection[object], least: int = 1) -> bool:
+    return all(isinstance(value, numbers.Integral) and int(value) >= least for value in values)

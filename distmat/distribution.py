@@ -39,8 +39,13 @@ class Dist(enum.Enum):
 
 
 _DIMS: dict[str, Dims] = {
-    **{name: (name,) for name in ("MC", "MR", "MD")},
-    **{"VC": ("MC", "MR"), "VR": ("MR", "MC"), "STAR": (), "CIRC": ()},
+    "MC": ("MC",),
+    "MR": ("MR",),
+    "VC": ("MC", "MR"),
+    "VR": ("MR", "MC"),
+    "MD": ("MD",),
+    "STAR": (),
+    "CIRC": (),
 }
 
 MC, MR, VC, VR, MD, STAR, CIRC = Dist

@@ -78,11 +78,6 @@ class ElementalMatrix(AbstractDistMatrix):
         return self._locked
 
     @property
-    def transposed(self) -> bool:
-        """Whether this is a `.T` view, whose local entries are row-major."""
-        return self._transposed
-
-    @property
     def col_constrained(self) -> bool:
         return 0 in self._constrained
 
@@ -109,8 +104,8 @@ class ElementalMatrix(AbstractDistMatrix):
 
     def assign(self, array: Any) -> None:
         """Overwrite the entries from a whole array. Each rank reads only its own."""
-        self.require_writable("assign to")
-        self.require_summed("assign to")
+        require_writable(self, "assign to")
+        require_summed(self, "assign to")
         array = as_whole_array(array)
         if not np.can_cast(array.dtype, self._dtype, "same_kind"):
             raise TypeError(f"cannot assign an array of {array.dtype} to {self}; convert it first")
@@ -126,7 +121,8 @@ class ElementalMatrix(AbstractDistMatrix):
         self._shape, self._local = (0, 0), np.empty((0, 0), self._dtype, order="F")
         if self.backend.device != "cpu":
             self._local = dnnlib.empty((0, 0), self._dtype, device=self.backend.device)
-        self._viewing = self._locked = self._transposed = False
+        self._viewing = self._locked = False
+        self._transposed = False  # a `.T` view is, and its local entries are row-major
         self.partial = STAR
 
     def empty(self, free: bool = True) -> None:
@@ -266,14 +262,6 @@ class ElementalMatrix(AbstractDistMatrix):
         view._become_view(local, locked or (self._locked and not is_writable(local)))
         return view
 
-    def require_writable(self, action: str) -> None:
-        if self._locked:
-            raise ValueError(f"cannot {action} a locked view; use a copy, or a view that is not")
-
-    def require_summed(self, action: str) -> None:
-        if self.partial is not STAR:
-            raise ValueError(f"cannot {action} a partial matrix; copy it first, to take its sum")
-
     def _twin(self) -> Self:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
@@ -285,12 +273,10 @@ class ElementalMatrix(AbstractDistMatrix):
         self._constrained = frozenset((0, 1, "root"))
 
     def _align_axis(self, axis: int, align: int, constrain: bool) -> None:
-        if self._checked_align(axis, align) != self._align[axis]:
+        if (align := self._checked_align(axis, align)) != self._align[axis]:
             self._refuse_if_view("realign")
             self.empty_data(free=False)
-            self._align = (
-                (int(align), self.row_align) if axis == 0 else (self.col_align, int(align))
-            )
+            self._align = (align, self.row_align) if axis == 0 else (self.col_align, align)
         self._constrain(axis, constrain)
 
     def _alignment_from(self, other: AbstractDistMatrix, axis: int, lenient: bool) -> int | None:
@@ -311,9 +297,8 @@ class ElementalMatrix(AbstractDistMatrix):
         self, other: AbstractDistMatrix, axis: int, align: int | None, constrain: bool
     ) -> None:
         self.set_grid(other.grid)
-        self.set_root(
-            other.root if cross_dims(other.dist) == cross_dims(self._dist) else self._root
-        )
+        roots_compare = cross_dims(other.dist) == cross_dims(self._dist)
+        self.set_root(other.root if roots_compare else self._root)
         if align is not None:
             self._align_axis(axis, align, constrain)
 
@@ -327,6 +312,16 @@ class ElementalMatrix(AbstractDistMatrix):
                 f"cannot {action} a {self.height}×{self.width} view, which does not own its "
                 "memory; use a copy, or call empty() to detach it"
             )
+
+
+def require_writable(matrix: ElementalMatrix, action: str) -> None:
+    if matrix.locked:
+        raise ValueError(f"cannot {action} a locked view; use a copy, or a view that is not")
+
+
+def require_summed(matrix: ElementalMatrix, action: str) -> None:
+    if matrix.partial is not STAR:
+        raise ValueError(f"cannot {action} a partial matrix; copy it first, to take its sum")
 
 
 def as_whole_array(array: Any) -> Any:

@@ -143,7 +143,7 @@ def _within(block: tuple[slice, ...], local: Array) -> Array:
 
 def _axes(axis: Axes | None, tensor: DistTensor) -> list[int]:
     axes = range(tensor.ndim) if axis is None else axis if isinstance(axis, Iterable) else [axis]
-    return sorted(set(map(tensor.checked_axis, axes)))
+    return sorted(set(map(tensor._checked_axis, axes)))
 
 
 def _has_tensor(values: Sequence[Any]) -> bool:

@@ -16,8 +16,8 @@ from distmat.mesh import Dims, Mesh, dims_name
 class Grid:
     """The ranks of `comm` (by default the world) as a height × width rectangle.
 
-    Without a `height` it is Elemental's: the first divisor of the rank count from its square root
-    up. Ranks fill it by columns, or by rows with `order="row"`. Making a grid sends nothing.
+    Without a `height` it is Elemental's: the first divisor of the rank count p from ⌊√p⌋ up.
+    Ranks fill it by columns, or by rows with `order="row"`. Making a grid sends nothing.
     As in Elemental, grids compare by identity: matrices that meet must share one object.
 
     | communicator | members         | this rank is       |
@@ -43,9 +43,8 @@ class Grid:
             raise TypeError(f"the grid's height must be an integer, not {height!r}")
         heights = divisors(self.size)
         if height is None or height <= 0:
-            height = _chosen_height(self.size) or min(
-                h for h in heights if h >= math.isqrt(self.size)
-            )
+            elementals = min(h for h in heights if h >= math.isqrt(self.size))
+            height = _chosen_height(self.size) or elementals
         if height not in heights:
             raise ValueError(
                 f"a grid height of {height} does not divide {self.size} rank(s); "

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distmat.distribution import STAR, VC
-from distmat.elemental import ElementalMatrix
+from distmat.elemental import ElementalMatrix, require_summed, require_writable
 from distmat.level1 import exact_scalar
 from distmat.maps import entrywise_map
 from distmat.redistribution import Matrix, copy, read_proxy
@@ -41,8 +41,8 @@ def get_item(a: Matrix, key: Any) -> Any:
 
 
 def set_item(a: ElementalMatrix, key: Any, value: Any) -> None:
-    a.require_writable("assign to")
-    a.require_summed("assign to")
+    require_writable(a, "assign to")
+    require_summed(a, "assign to")
     if _is_mask(key, a) and np.ndim(value) == 0:
         copy(where(key, exact_scalar(value, a), a), a)
         return
@@ -99,10 +99,8 @@ def _is_integer(index: Any) -> bool:
 
 
 def _is_mask(key: Any, a: ElementalMatrix) -> bool:
-    return isinstance(key, ElementalMatrix | np.ndarray) and (key.shape, key.dtype.kind) == (
-        a.shape,
-        "b",
-    )
+    is_array = isinstance(key, ElementalMatrix | np.ndarray)
+    return is_array and key.shape == a.shape and key.dtype.kind == "b"
 
 
 def _is_entry(key: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import dnnlib
-from distmat.elemental import ElementalMatrix
+from distmat.elemental import ElementalMatrix, require_writable
 from distmat.maps import entrywise_map
 from distmat.redistribution import as_summands, copy, require_one_grid
 from dnnlib import fn
@@ -60,7 +60,7 @@ def hadamard(a: ElementalMatrix, b: ElementalMatrix, c: ElementalMatrix) -> None
             f"hadamard needs one distribution, and its inputs aligned, not {a}, {b} and {c}; "
             "redistribute them, or write a * b"
         )
-    c.require_writable("write a Hadamard product to")
+    require_writable(c, "write a Hadamard product to")
     c.align_with(a)
     c.resize(*a.shape)
     entrywise_map(lambda x, y: x * y, a, b, out=c)

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 import dnnlib
 from distmat.distribution import CIRC, MD, STAR, VC, Pair
-from distmat.elemental import ElementalMatrix
+from distmat.elemental import ElementalMatrix, require_summed, require_writable
 from distmat.redistribution import Matrix, read_proxy, require_one_grid
 from dnnlib.expression import Function, trace
 from dnnlib.maps import Reduction, neutral_element, reduction_dtype
@@ -43,8 +43,8 @@ def local_arguments(
     require_one_grid("an entry-wise operation", *outputs)
     model = outputs[0]
     for output in outputs:
-        output.require_writable("write to")
-        output.require_summed("write to")
+        require_writable(output, "write to")
+        require_summed(output, "write to")
         if output.shape != model.shape or output.layout != model.layout:
             raise ValueError(f"outputs must have one shape and distribution: {model} and {output}")
     targets = [output.local for output in outputs]

@@ -10,10 +10,10 @@ from typing import Any, Self, TypeAlias
 from numpy.typing import NDArray
 
 import dnnlib
-from distmat import blocks, dask_arrays, npy
+from distmat import dask_arrays, npy, stacking
 from distmat.comm.communicator import Communicator
 from distmat.distribution import MC, MR, STAR, Pair, pair_name
-from distmat.elemental import as_whole_array
+from distmat.elemental import as_whole_array, require_writable
 from distmat.grid import Grid
 from distmat.level1 import exact_scalar
 from distmat.manners import NumpyManners
@@ -48,8 +48,9 @@ class DistMatrix(NumpyManners):
         array = as_whole_array(array)
         if len(array.shape) != 2:
             raise ValueError(f"a matrix has 2 axes, not shape {array.shape}; reshape the array")
-        options: dict[str, Any] = {"align": align, "root": root, "backend": backend}
-        matrix = cls(grid, dist, array.dtype, shape=array.shape, **options)
+        matrix = cls(
+            grid, dist, array.dtype, shape=array.shape, align=align, root=root, backend=backend
+        )
         matrix.assign(array)
         return matrix
 
@@ -71,7 +72,7 @@ class DistMatrix(NumpyManners):
         `axis`, the arrays are blocks of any length, which are stacked in rank order and dealt out.
         """
         model = cls(grid, dist, align=align, root=root, backend=backend)
-        return blocks.from_local(model, local, shape, axis)
+        return stacking.from_local(model, local, shape, axis)
 
     @classmethod
     def from_dask(cls, array: Any, grid: Grid, dist: Pair = (MC, MR), **options: Any) -> Self:
@@ -131,19 +132,19 @@ class DistMatrix(NumpyManners):
 
     def allreduce(self, comm: Communicator, op: Reduction = "sum") -> None:
         """Combine the local matrices of `comm`, usually `redundant_comm` (`El::AllReduce`)."""
-        self.require_writable("all-reduce")
+        require_writable(self, "all-reduce")
         if not {*comm.members} <= {*self.redundant_comm.members}:
             raise ValueError(
                 f"the ranks of {comm.name} hold different entries of a {pair_name(self.dist)} "
                 "matrix; all-reduce over its redundant_comm"
             )
-        # A view's entries must be in the same order on all ranks, whatever their strides.
-        packed = self.like().local if self.viewing else self.local
-        if self.viewing:
+        if self.viewing:  # its entries must be in one order on all ranks, whatever their strides
+            packed = self.like().local
             dnnlib.copy(self.local, packed, self.backend)
-        comm.allreduce(packed, op=op)
-        if self.viewing:
+            comm.allreduce(packed, op=op)
             dnnlib.copy(packed, self.local, self.backend)
+        else:
+            comm.allreduce(self.local, op=op)
         if {*comm.members} >= {*self.grid.comm_over(self.partial.dims).members}:
             self.partial = STAR
 

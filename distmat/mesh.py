@@ -63,12 +63,8 @@ class Mesh:
 
     def is_renaming_of(self, other: Mesh) -> bool:
         """Tensors that are split along different axes by the same ranks have such meshes."""
-        alike = (self.dims[-1:], self.shape, self.ranks) == (
-            other.dims[-1:],
-            other.shape,
-            other.ranks,
-        )
-        return alike and self.dims != other.dims
+        same_places = (self.shape, self.ranks) == (other.shape, other.ranks)
+        return same_places and self.dims[-1:] == other.dims[-1:] and self.dims != other.dims
 
     @cached_property
     def _extents(self) -> dict[str, int]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from distmat.blocks import block_layout, even_bounds, from_block, to_block
+from distmat.stacking import stacked_layout, even_bounds, from_block, to_block
 from distmat.comm.verdict import failing_together
 from distmat.elemental import ElementalMatrix, checked_dtype
 from distmat.redistribution import Matrix
@@ -32,7 +32,7 @@ def save(a: ElementalMatrix, path: str | os.PathLike[str]) -> None:
     np.lib.format.write_array_header_1_0(header, description)
     a = a if by_columns else a.T
     bounds = even_bounds(a.width, a.grid)
-    block = to_block(a, block_layout(a.grid, 1, bounds))
+    block = to_block(a, stacked_layout(a.grid, 1, bounds))
     draft = comm.allgather_object(path.parent / f".{secrets.token_hex(8)}.part")[0]
     try:
         with failing_together(comm), _writing(path):
@@ -72,7 +72,7 @@ def load(model: Matrix, path: str | os.PathLike[str]) -> Matrix:
     if len(set(grid.comm.allgather_object((stored.shape, stored.dtype, axis)))) > 1:
         raise ValueError(f"the ranks see different arrays in {path}; give them all the same file")
     matrix = model.like(shape=stored.shape, dtype=block.dtype)
-    from_block(block, block_layout(grid, axis, bounds), matrix)
+    from_block(block, stacked_layout(grid, axis, bounds), matrix)
     return matrix
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import dnnlib
 from distmat.distribution import MC, MR, STAR, VC, Pair, cross_dims
-from distmat.elemental import ElementalMatrix
+from distmat.elemental import ElementalMatrix, require_summed, require_writable
 from distmat.moves import Steps, complete, started, transfer
 from distmat.planner import plan
 from dnnlib.memory import overlap, to_device
@@ -35,11 +35,11 @@ def start_copy(source: ElementalMatrix, target: ElementalMatrix) -> Callable[[],
 
 def _steps(source: ElementalMatrix, target: ElementalMatrix, wait: bool) -> Steps:
     require_one_grid("copy", source, target)
-    target.require_writable("copy into")
+    require_writable(target, "copy into")
     if source.dtype.kind == "c" and target.dtype.kind != "c":
         raise TypeError(f"copying {source.dtype} into {target.dtype} would drop the imaginary part")
     if target.viewing:
-        target.require_summed("copy into a view of")
+        require_summed(target, "copy into a view of")
     entries, source_layout, target.partial = source.local, source.layout, STAR
     entries = to_device(entries, target.backend.device)
     follow_source(source, target)
@@ -79,7 +79,7 @@ def read_proxy(source: Matrix, dist: Pair, aligned_with: ElementalMatrix | None 
         and (aligned_with is None or aligned_with.lies_like(source))
     ):
         return source.with_local(source.local, locked=True)
-    flipped = source.transposed
+    flipped = source._transposed
     source, dist = (source.T, (dist[1], dist[0])) if flipped else (source, dist)
     proxy = type(source)(source.grid, dist, source.dtype, backend=source.backend)
     if aligned_with is not None:

@@ -24,10 +24,8 @@ _SAFE_NORMS = 1e-140, 1e140  # between these, no square that matters overflows o
 
 
 def total(a: ElementalMatrix, axis: int | None = None) -> Any:
-    dtype = np.zeros(0, a.dtype).sum().dtype
-    return _finish(
-        lambda s: s, reduce(lambda x: x, a, axis=_axis(axis), dtype=_wide(a)), axis, dtype
-    )
+    sums = reduce(lambda x: x, a, axis=_axis(axis), dtype=_wide(a))
+    return _finish(lambda s: s, sums, axis, _dtype_of_sum(a))
 
 
 def mean(a: ElementalMatrix, axis: int | None = None) -> Any:
@@ -56,7 +54,7 @@ def dot(a: ElementalMatrix, b: ElementalMatrix, conjugate: bool = True) -> Any:
     require_alike("dot", a, b)
     first = fn.conj if conjugate else lambda x: x
     products = reduce(lambda x, y: first(x) * y, a, b, axis=None, dtype=_wide(a))
-    return _finish(lambda s: s, products, None, np.zeros(0, a.dtype).sum().dtype)
+    return _finish(lambda s: s, products, None, _dtype_of_sum(a))
 
 
 def nrm2(a: ElementalMatrix) -> Any:
@@ -112,6 +110,10 @@ def _largest(a: ElementalMatrix, axis: int | None) -> ElementalMatrix:
 def _magnitude(x: Any) -> Any:
     """As a float, since the square of an integer may overflow."""
     return abs(fn.to_float(x))
+
+
+def _dtype_of_sum(a: ElementalMatrix) -> Any:
+    return np.zeros(0, a.dtype).sum().dtype
 
 
 def _wide(a: ElementalMatrix) -> Any:

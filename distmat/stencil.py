@@ -20,8 +20,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import dnnlib
-from distmat.layout import Blocks, Box, Layout, box_size, intersect, locate
-from distmat.tensor import DistTensor, start_shuffle
+from distmat.layout import Blocks, Box, Layout, box_size, common, locate
+from distmat.tensor import DistTensor, start_adding, start_shuffle
 from dnnlib.placeholder import Array
 from dnnlib.window import Window
 
@@ -113,7 +113,7 @@ class Stencil:
                 apply(signal[tile.outputs], edge.local, tile)
             else:
                 dnnlib.fill(edge.local, 0)
-            pending.append(edge.start_adding_to(dx, with_own=not self._is_linear))
+            pending.append(start_adding(edge, dx, with_own=not self._is_linear))
         redone = [] if self._is_linear else [tile for _, tile in self._rims if tile is not None]
         if redone:
             dnnlib.copy(signal, signal := dy.like().local)
@@ -185,7 +185,7 @@ class Stencil:
 
     def _read_of(self, axis: int, outputs: range, inputs: range) -> range:
         """Those that the outputs read. A tail shorter than the stride stays, to save a copy."""
-        (read,) = intersect((self._reach(axis, outputs),), (inputs,))
+        read = common(self._reach(axis, outputs), inputs)
         keeps_tail = read and inputs.stop - read.stop < self._window.stride[axis - 2]
         return range(read.start, inputs.stop) if keeps_tail else read
 

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import dnnlib
 from distmat.distribution import MC, MR, STAR, VC, Pair, layout_of
-from distmat.elemental import ElementalMatrix
+from distmat.elemental import ElementalMatrix, require_summed, require_writable
 from distmat.layout import Layout
 from distmat.level1 import exact_scalar, scale
 from distmat.maps import entrywise_map
@@ -60,7 +60,7 @@ def gemm(
     if algorithm is None and _is_local(a, b, c):
         dnnlib.gemm(alpha, a.local, b.local, beta, c.local, c.backend)
     else:
-        variant = _VARIANTS[algorithm or cheapest_algorithm(a, b, c)]
+        variant = _VARIANTS[algorithm or _cheapest_algorithm(a, b, c)]
         variant(alpha, a, b, beta, c, block_size)
 
 
@@ -145,7 +145,7 @@ _VARIANTS: dict[Algorithm, Callable[..., None]] = {
 }
 
 
-def cheapest_algorithm(a: ElementalMatrix, b: ElementalMatrix, c: ElementalMatrix) -> Algorithm:
+def _cheapest_algorithm(a: ElementalMatrix, b: ElementalMatrix, c: ElementalMatrix) -> Algorithm:
     """The variant whose redistributions bring the fewest words to the busiest rank."""
     matrices = (_Operand(_unaligned(m), m.shape, _stationary_dist(m)) for m in (a, b, c))
     return _cheapest(c.grid.mesh, *matrices)
@@ -217,7 +217,7 @@ def _apart_from(c: ElementalMatrix, operand: Matrix) -> Matrix:
     """A copy of an operand that shares memory with C, which is written while it is still read."""
     if not overlap(operand.local, c.local):
         return operand
-    duplicate = operand.T.like().T if operand.transposed else operand.like()
+    duplicate = operand.T.like().T if operand._transposed else operand.like()
     duplicate.partial = operand.partial
     dnnlib.copy(operand.local, duplicate.local, c.backend)
     return duplicate
@@ -239,5 +239,5 @@ def _check(
         raise ValueError(f"unknown algorithm {algorithm!r}; choose from {', '.join(_VARIANTS)}")
     if block_size < 1:
         raise ValueError(f"block_size must be at least 1, not {block_size}")
-    c.require_summed("write a product to")
-    c.require_writable("write a product to")
+    require_summed(c, "write a product to")
+    require_writable(c, "write a product to")

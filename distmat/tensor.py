@@ -17,7 +17,7 @@ from distmat import redistribution
 from distmat.blocking import Groups, Halo, block_layout
 from distmat.comm.communicator import Communicator
 from distmat.distribution import STAR, VC, Pair
-from distmat.elemental import as_whole_array, checked_dtype
+from distmat.elemental import as_whole_array, checked_dtype, require_writable
 from distmat.grid import Grid
 from distmat.layout import (
     WHOLE,
@@ -61,8 +61,9 @@ class DistTensor:
     ) -> None:
         if not isinstance(grid, Grid):
             raise TypeError(f"a DistTensor needs a Grid, such as Grid(), not {grid!r}")
-        is_layout = isinstance(groups, Layout)
-        self.layout: Layout = groups if is_layout else block_layout(grid.size, shape, groups, halo)  # type: ignore[assignment, arg-type]
+        if not isinstance(groups, Layout):
+            groups = block_layout(grid.size, shape, groups, halo)
+        self.layout = groups
         self.grid, self.shape, self.backend = grid, tuple(map(int, shape)), current_backend(backend)
         self._local = dnnlib.empty(
             box_shape(self.indices), checked_dtype(dtype), "C", self.backend.device
@@ -99,18 +100,15 @@ class DistTensor:
         dims, layout = (matrix.height,) if dims is None else tuple(dims), matrix.layout
         if math.prod(dims) != matrix.height:
             raise ValueError(f"the columns of {matrix} are not samples of the dims {list(dims)}")
-        tensor = object.__new__(cls)
-        features = layout.axes[:1] if len(dims) == 1 else (WHOLE,) * len(dims)
         if len(dims) > 1 and matrix.col_stride > 1:
             raise ValueError(
                 f"{matrix} deals its features out, so it has no N-D view; use from_matrix"
             )
+        features = layout.axes[:1] if len(dims) == 1 else (WHOLE,) * len(dims)
+        tensor = object.__new__(cls)
+        tensor.grid, tensor.backend = matrix.grid, matrix.backend
+        tensor.shape = (matrix.width, *dims)
         tensor.layout = replace(layout, axes=(layout.axes[1], *features))
-        tensor.grid, tensor.shape, tensor.backend = (
-            matrix.grid,
-            (matrix.width, *dims),
-            matrix.backend,
-        )
         tensor._local = matrix.local.T.reshape(box_shape(tensor.indices))
         return tensor
 
@@ -151,15 +149,9 @@ class DistTensor:
 
     def index(self, axis: int) -> Array:
         """The global indices of `local` along an axis, as an operand of an entry-wise function."""
-        own = self.indices[axis := self.checked_axis(axis)]
+        own = self.indices[axis := self._checked_axis(axis)]
         shape = [-1 if k == axis else 1 for k in range(self.ndim)]
         return np.arange(own.start, own.stop, own.step).reshape(shape)
-
-    def checked_axis(self, axis: int) -> int:
-        """Counted from 0, even if it is given from the end."""
-        if not -self.ndim <= operator.index(axis) < self.ndim:
-            raise ValueError(f"{self} has no axis {axis}")
-        return int(axis % self.ndim)
 
     def dims_over(self, axes: Iterable[int]) -> Dims:
         """The dimensions of the mesh that split these axes."""
@@ -168,8 +160,7 @@ class DistTensor:
 
     def comm_over(self, axes: Iterable[int]) -> Communicator:
         """The ranks whose blocks differ from this one's only along these axes."""
-        dims = self.dims_over(axes)
-        return self.grid.comm.subset(self.layout.mesh.group(self.grid.rank, dims), dims_name(dims))
+        return self._comm_along(self.dims_over(axes))
 
     # Other tensors
 
@@ -180,10 +171,8 @@ class DistTensor:
         dtype: DTypeLike | None = None,
     ) -> Self:
         """An uninitialized tensor, like this one in whatever is not given."""
-        layout, dtype = (
-            layout or replace(self.layout, partial=()),
-            self.dtype if dtype is None else dtype,
-        )
+        layout = layout or replace(self.layout, partial=())
+        dtype = self.dtype if dtype is None else dtype
         return type(self)(self.grid, shape or self.shape, layout, dtype, backend=self.backend)
 
     def with_local(
@@ -191,31 +180,26 @@ class DistTensor:
     ) -> Self:
         """A view that is distributed like this tensor, or as `layout`, over other entries."""
         view = objects.copy(self)
-        view._local, view.layout, view.shape = (
-            local,
-            layout or self.layout,
-            tuple(shape or self.shape),
-        )
+        view._local = local
+        view.layout, view.shape = layout or self.layout, tuple(shape or self.shape)
         return view
 
     def view(self, axis: int, start: int, stop: int) -> Self:
         """The indices from `start` up to `stop` along an axis, which stay where they are."""
-        axis = self.checked_axis(axis)
+        axis = self._checked_axis(axis)
         if not 0 <= start <= stop <= self.shape[axis]:
             raise ValueError(f"{self} has no indices from {start} up to {stop} along axis {axis}")
         split, mesh = self.layout.axes[axis].bare, self.layout.mesh
         if isinstance(split, Blocks):
-            split = replace(
-                split, bounds=tuple(min(max(b, start), stop) - start for b in split.bounds)
-            )
+            bounds = tuple(min(max(bound, start), stop) - start for bound in split.bounds)
+            split = Blocks(split.dims, bounds)
         else:
             split = Cyclic(split.dims, (split.align + start) % mesh.size(split.dims))
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
         own = self.owned[axis : axis + 1]
         part = (slice(None),) * axis + locate(intersect(own, (range(start, stop),)), own)
-        return self.with_local(
-            self.interior[part], self.layout.bare.with_axes({axis: split}), shape
-        )
+        layout = self.layout.bare.with_axes({axis: split})
+        return self.with_local(self.interior[part], layout, shape)
 
     def whole_along(self, *axes: int, partial: bool = False) -> Layout:
         """This layout with these axes unsplit. The ranks that split them hold copies, or terms."""
@@ -237,9 +221,8 @@ class DistTensor:
 
     def route(self, groups: Groups, halo: Halo = 0) -> Route:
         """The moves that `redistribute` would make, with their cost. Nothing is sent."""
-        return Route(
-            self.layout.bare, block_layout(self.grid.size, self.shape, groups, halo), self.shape
-        )
+        target = block_layout(self.grid.size, self.shape, groups, halo)
+        return Route(self.layout.bare, target, self.shape)
 
     def to_matrix(self, dist: Pair = (STAR, VC)) -> DistMatrix:
         """A features × samples matrix. Sample j is column j."""
@@ -267,14 +250,18 @@ class DistTensor:
         with dnnlib.using(self.backend):
             block = self.like(self.layout.bare)
             dnnlib.fill(block.local, 0)
-            self.start_adding_to(block)()
+            start_adding(self, block)()
             dnnlib.fill(self.local, 0)
             dnnlib.copy(block.local, self.interior)
 
-    def start_adding_to(self, target: DistTensor, with_own: bool = True) -> Callable[[], None]:
-        """Send all that is stored here to its owners. The result adds what comes to `target`."""
-        arrays = self.local.T, target.interior.T
-        return start_adding_back(self.grid.comm, self.shape[::-1], self.layout.T, *arrays, with_own)
+    def _checked_axis(self, axis: int) -> int:
+        """Counted from 0, even if it is given from the end."""
+        if not -self.ndim <= operator.index(axis) < self.ndim:
+            raise ValueError(f"{self} has no axis {axis}")
+        return int(axis % self.ndim)
+
+    def _comm_along(self, dims: Dims) -> Communicator:
+        return self.grid.comm.subset(self.layout.mesh.group(self.grid.rank, dims), dims_name(dims))
 
     def _repr_svg_(self) -> str:
         """A notebook draws the blocks and their halos. Nothing is sent."""
@@ -290,15 +277,19 @@ def start_shuffle(source: DistTensor, target: DistTensor, wait: bool = False) ->
     """Start target = source, and return what finishes it. The planner sees the axes reversed."""
     if source.grid is not target.grid or source.shape != target.shape:
         raise ValueError(f"cannot copy {source} into {target}; they need one shape and one Grid")
-    entries, layouts = (
-        to_device(source.interior, target.backend.device),
-        (source.layout.bare.T, target.layout.T),
-    )
+    entries = to_device(source.interior, target.backend.device)
     if source is not target and overlap(entries, target.local):
         dnnlib.copy(entries, entries := dnnlib.empty(entries.shape, entries.dtype, "C"))
-    return started(
-        transfer(source.grid.comm, source.shape[::-1], layouts, entries.T, target.local.T, wait)
-    )
+    layouts, arrays = (source.layout.bare.T, target.layout.T), (entries.T, target.local.T)
+    return started(transfer(source.grid.comm, source.shape[::-1], layouts, *arrays, wait))
+
+
+def start_adding(
+    source: DistTensor, target: DistTensor, with_own: bool = True
+) -> Callable[[], None]:
+    """Send all that `source` stores to its owners. The result adds what comes to `target`."""
+    layout, arrays = source.layout.T, (source.local.T, target.interior.T)
+    return start_adding_back(source.grid.comm, source.shape[::-1], layout, *arrays, with_own)
 
 
 def shuffle(source: DistTensor | DistMatrix, target: DistTensor | DistMatrix) -> None:
@@ -312,7 +303,7 @@ def shuffle(source: DistTensor | DistMatrix, target: DistTensor | DistMatrix) ->
             shape = math.prod(source.shape[1:]), source.shape[0]
             direct = target.dist == _with_whole_samples(target) and target.shape == shape
             whole = target if direct else target.like(_with_whole_samples(target), shape)
-            whole.require_writable("copy into")
+            require_writable(whole, "copy into")
             whole.partial = STAR
             shuffle(source, DistTensor.viewing(whole, source.shape[1:]))
             if not direct:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from distmat.comm.verdict import failing_together
-from distmat.distribution import STAR
 from distmat.layout import as_slices
 from distmat.matrix import DistMatrix
 from distmat.redistribution import read_proxy, require_one_grid
@@ -40,9 +39,7 @@ def assert_close(
             raise AssertionError(f"{actual} is not {expected}")
         return
     require_one_grid("assert_close", *matrices)
-    model = (
-        matrices[0] if matrices[0].partial is STAR else read_proxy(matrices[0], matrices[0].dist)
-    )
+    model = read_proxy(matrices[0], matrices[0].dist)  # which sums a partial matrix
     with failing_together(model.grid.comm):
         sides = [x if isinstance(x, DistMatrix) else np.asarray(x) for x in (actual, expected)]
         _check_shapes(*sides)

@@ -11,6 +11,7 @@ import numpy as np
 
 import dnnlib
 from distmat import DistMatrix, DistTensor
+from distmat.elemental import require_writable
 from distmat.generic import Distributed
 from dnnlib import Backend, fn, shortcut
 from dnnlib.backend import current_backend
@@ -234,7 +235,7 @@ class LayerNormalization:
 def _require_writable(*outputs: Distributed | None) -> None:
     for output in outputs:
         if isinstance(output, DistMatrix):
-            output.require_writable("write to")
+            require_writable(output, "write to")
 
 
 def _normalized(x: Any, high: Any, t: Any, low: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from distmat import STAR, Communicator, DistMatrix, DistTensor
 from distmat.distribution import cross_dims, pair_name
+from distmat.elemental import require_summed, require_writable
 from distmat.layout import WHOLE, Layout, Split, box_shape
 from distmat.redistribution import require_one_grid
 from dnnlib.memory import overlap
@@ -147,7 +148,7 @@ class _MatrixShards(Shards):
         dist, shape = (STAR, self._input.dist[1]), (2 * self._groups, self._input.width)
         if resize and statistics.dist == dist:
             require_one_grid("layer normalization", self._input, statistics)
-            statistics.require_writable("write statistics to")
+            require_writable(statistics, "write statistics to")
             statistics.align_rows(self._input.row_align)
             statistics.resize(*shape)
         self._check(statistics, dist, shape)
@@ -160,7 +161,7 @@ class _MatrixShards(Shards):
     def _check(self, matrix: DistMatrix, dist: Any, shape: tuple[int, int]) -> None:
         model = self._input
         require_one_grid("layer normalization", model, matrix)
-        matrix.require_summed("normalize with")
+        require_summed(matrix, "normalize with")
         if matrix.dtype.kind != "f":
             raise TypeError(f"layer normalization needs floats, not {matrix.dtype}; use astype")
         aligns = (matrix.col_align, model.col_align), (matrix.row_align, model.row_align)

@@ -20,7 +20,7 @@ from dnnlib.memory import as_array, to_device, to_host
 from dnnlib.placeholder import Array
 
 
-def block_layout(grid: Grid, axis: int, bounds: Sequence[int]) -> Layout:
+def stacked_layout(grid: Grid, axis: int, bounds: Sequence[int]) -> Layout:
     """Rank k of the grid has bounds[k]:bounds[k + 1] along `axis`, and all of the other axis."""
     split = Blocks((VC if grid.order == "column" else VR).dims, tuple(bounds))
     return Layout(grid.mesh, (WHOLE, split) if axis else (split, WHOLE))
@@ -70,7 +70,7 @@ def from_local(model: Matrix, local: Any, shape: Sequence[int] | None, axis: int
         layout, found = model.layout, _shape_of_shards(model.layout, shapes)
     else:
         bounds = [0, *itertools.accumulate(own[axis] for own in shapes)]
-        layout, across = block_layout(grid, axis, bounds), max(own[1 - axis] for own in shapes)
+        layout, across = stacked_layout(grid, axis, bounds), max(own[1 - axis] for own in shapes)
         found = (across, bounds[-1]) if axis else (bounds[-1], across)
     matrix = model.like(shape=found if shape is None else shape, dtype=dtype)
     if axis is not None and matrix.shape != found:

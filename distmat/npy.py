@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from distmat.stacking import stacked_layout, even_bounds, from_block, to_block
 from distmat.comm.verdict import failing_together
 from distmat.elemental import ElementalMatrix, checked_dtype
 from distmat.redistribution import Matrix
+from distmat.stacking import even_bounds, from_block, stacked_layout, to_block
 
 
 def save(a: ElementalMatrix, path: str | os.PathLike[str]) -> None:

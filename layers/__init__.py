@@ -1,7 +1,8 @@
 """Which weights, in which layout? LBANN's layers, each written once for every layout.
 
 Reading order: `layer`, `weights`, `initializers`, then `learning.fully_connected` and any other
-family; many build on `whole_samples`. `graph` walks a graph of layers.
+family; many build on `tensors` or `whole_samples`. `strategy` says how a sample is split in blocks,
+`operator_layer` applies an operator, `graph` walks a graph of layers, and `proto` stores one.
 """
 
 import operators as _operators
@@ -186,7 +187,7 @@ __all__ = [
 _NAMED = {
     name: OperatorLayer.of(kind)
     for name, kind in _operators.Operator.registry.items()
-    if kind.is_built_in()
+    if name in _operators.__all__
 }
 globals().update(_NAMED)
 __all__.extend(_NAMED)

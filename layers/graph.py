@@ -10,12 +10,12 @@ from layers.naming import as_list
 
 def traverse_layer_graph(layers: Layer | Iterable[Layer]) -> Iterator[Layer]:
     """Every layer connected to these, through parents or children. Parents come first."""
-    connected = reachable(as_list(layers), lambda layer: layer.parents + layer.children)
+    connected = _reachable(as_list(layers), lambda layer: layer.parents + layer.children)
     in_order_made = sorted(connected, key=lambda layer: layer.serial)
     yield from after_dependencies(in_order_made, lambda layer: layer.parents, allow_cycles=True)
 
 
-def reachable(roots: Iterable[Layer], neighbours: Callable[[Layer], list[Layer]]) -> list[Layer]:
+def _reachable(roots: Iterable[Layer], neighbours: Callable[[Layer], list[Layer]]) -> list[Layer]:
     found = list(dict.fromkeys(roots))
     for root in found:
         if not isinstance(root, Layer):

@@ -93,63 +93,59 @@ class NormalInitializer(Initializer):
         _draw(values, fn.normal, random_key, self.mean, deviation)
 
 
-class _ScaledNormal(Initializer):
-    def variance(self, fan_in: int, fan_out: int) -> float:
+class _Scaled(Initializer):
+    def _variance(self, fan_in: int, fan_out: int) -> float:
         raise NotImplementedError
 
+
+class _ScaledNormal(_Scaled):
     def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
-        _draw(values, fn.normal, random_key, 0.0, math.sqrt(self.variance(*fans)))
+        _draw(values, fn.normal, random_key, 0.0, math.sqrt(self._variance(*fans)))
 
 
-class _ScaledUniform(Initializer):
-    def variance(self, fan_in: int, fan_out: int) -> float:
-        raise NotImplementedError
-
+class _ScaledUniform(_Scaled):
     def fill(self, values: DistMatrix, fans: Fans, random_key: Key) -> None:
-        bound = math.sqrt(3 * self.variance(*fans))
+        bound = math.sqrt(3 * self._variance(*fans))
         _draw(values, fn.uniform, random_key, -bound, 2 * bound)
 
 
-class GlorotNormalInitializer(_ScaledNormal):
+class _Glorot(_Scaled):
+    def _variance(self, fan_in: int, fan_out: int) -> float:
+        return 2 / (fan_in + fan_out)
+
+
+class _He(_Scaled):
+    def _variance(self, fan_in: int, fan_out: int) -> float:
+        return 2 / fan_in
+
+
+class _LeCun(_Scaled):
+    def _variance(self, fan_in: int, fan_out: int) -> float:
+        return 1 / fan_in
+
+
+class GlorotNormalInitializer(_Glorot, _ScaledNormal):
     """Normal, with variance 2 / (fan-in + fan-out)."""
 
-    def variance(self, fan_in: int, fan_out: int) -> float:
-        return 2 / (fan_in + fan_out)
 
-
-class GlorotUniformInitializer(_ScaledUniform):
+class GlorotUniformInitializer(_Glorot, _ScaledUniform):
     """Uniform, with variance 2 / (fan-in + fan-out)."""
 
-    def variance(self, fan_in: int, fan_out: int) -> float:
-        return 2 / (fan_in + fan_out)
 
-
-class HeNormalInitializer(_ScaledNormal):
+class HeNormalInitializer(_He, _ScaledNormal):
     """Normal, with variance 2 / fan-in."""
 
-    def variance(self, fan_in: int, fan_out: int) -> float:
-        return 2 / fan_in
 
-
-class HeUniformInitializer(_ScaledUniform):
+class HeUniformInitializer(_He, _ScaledUniform):
     """Uniform, with variance 2 / fan-in."""
 
-    def variance(self, fan_in: int, fan_out: int) -> float:
-        return 2 / fan_in
 
-
-class LeCunNormalInitializer(_ScaledNormal):
+class LeCunNormalInitializer(_LeCun, _ScaledNormal):
     """Normal, with variance 1 / fan-in."""
 
-    def variance(self, fan_in: int, fan_out: int) -> float:
-        return 1 / fan_in
 
-
-class LeCunUniformInitializer(_ScaledUniform):
+class LeCunUniformInitializer(_LeCun, _ScaledUniform):
     """Uniform, with variance 1 / fan-in."""
-
-    def variance(self, fan_in: int, fan_out: int) -> float:
-        return 1 / fan_in
 
 
 def _draw(

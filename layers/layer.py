@@ -262,7 +262,7 @@ class Layer(Declared):
         self.proxies.append(WeightsProxy(weights, shape, dist, self.dtype, self.dist[1]))
         return self.proxies[-1]
 
-    def stand_in(self, kind: type[Layer], suffix: str) -> Layer:
+    def _stand_in(self, kind: type[Layer], suffix: str) -> Layer:
         """For `rewrite`: a layer of another kind, with this one's parents and options."""
         other = kind.__new__(kind)
         other.__dict__.update(self.__dict__, name=f"{self.name}_{suffix}", parents=self.parents[:])

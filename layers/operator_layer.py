@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from layers.layer import Dims, Layer, Matrices
-from operators import Operator, Stepwise
 from operators.datatype import as_dtype
+from operators.operator import Operator, Stepwise
 
 
 class OperatorLayer(Layer):

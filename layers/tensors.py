@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 
 import dnnlib
-from distmat import DistTensor
+from distmat import DistMatrix, DistTensor
 from distmat.generic import Distributed
 from dnnlib.placeholder import Array
 from layers.layer import Dims, Layer, Matrices
@@ -32,16 +32,25 @@ class TensorLayer(Layer):
         return range(len(self.output_dims[0]))
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        self.forward(*map(as_tensor, (*inputs, *outputs), self.input_dims + self.output_dims))
+        self.forward(*map(self._view, (*inputs, *outputs), self.input_dims + self.output_dims))
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         dims = self.input_dims + self.output_dims + self.input_dims
-        self.backward(*map(as_tensor, (*inputs, *output_grads, *input_grads), dims))
+        self.backward(*map(self._view, (*inputs, *output_grads, *input_grads), dims))
+
+    def _view(self, x: DistMatrix, dims: Dims) -> Any:
+        return as_tensor(x, dims)
 
 
 def as_tensor(x: Distributed, dims: Dims | None = None) -> DistTensor:
     """A tensor as it is, and a matrix as (samples, *dims), by default (samples, features)."""
     return x if isinstance(x, DistTensor) else DistTensor.viewing(x, dims)
+
+
+def as_tensors(layer: Layer, *batches: Distributed) -> list[DistTensor]:
+    """Mini-batches like the layer's input. Matrices get its dims if it has whole samples."""
+    dims = layer.input_dims[0] if layer.whole_axes() else None
+    return [as_tensor(x, dims) for x in batches]
 
 
 def gathered(x: Distributed, dims: Dims) -> NDArray[Any]:
@@ -62,12 +71,15 @@ def counters(seed: Any, stream: Any, step: Any, sample: Any, *terms: Any) -> tup
     return seed, stream, step, sample, sum(terms[1:], terms[0])
 
 
+def packed_copy(array: Array) -> Array:
+    dnnlib.copy(array, packed := dnnlib.empty(array.shape, array.dtype, "C"))
+    return packed
+
+
 def block_of(whole: Array, where: tuple[slice, ...]) -> Array:
     """The part of some weights that goes with a rank's block, packed unless it is all of them."""
-    if (part := whole[where]).size == whole.size or part.flags.c_contiguous:
-        return part
-    dnnlib.copy(part, packed := dnnlib.empty(part.shape, part.dtype, "C"))
-    return packed
+    part = whole[where]
+    return part if part.size == whole.size or part.flags.c_contiguous else packed_copy(part)
 
 
 @contextlib.contextmanager

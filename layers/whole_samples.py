@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
 
 from distmat import DistMatrix
 from dnnlib.placeholder import Array
-from layers.layer import Dims, Layer, Matrices
+from layers.layer import Dims
+from layers.tensors import TensorLayer
 
 
-class WholeSampleLayer(Layer):
+class WholeSampleLayer(TensorLayer):
     """Runs data-parallel, whatever its `data_layout`, and so sends nothing itself.
 
     `forward(*xs, y)` and `backward(*xs, dy, *dxs)` get this rank's samples as (samples, *dims)
     arrays. There may be no samples at all.
     """
 
-    forward: ClassVar[Callable[..., object]]
-    backward: ClassVar[Callable[..., object]]
+    can_split_samples = False
 
-    def whole_axes(self) -> Sequence[int]:
-        return range(len(self.output_dims[0]))
-
-    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        self.forward(*map(samples, (*inputs, *outputs), self.input_dims + self.output_dims))
-
-    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        dims = self.input_dims + self.output_dims + self.input_dims
-        self.backward(*map(samples, (*inputs, *output_grads, *input_grads), dims))
+    def _view(self, x: DistMatrix, dims: Dims) -> Array:
+        return samples(x, dims)
 
 
 def samples(matrix: DistMatrix, dims: Dims) -> Array:

@@ -1,7 +1,8 @@
 """What is the function, and its derivative? Stateless entry-wise operators.
 
 Reading order: `common` and `operator`, then any family, such as `binary_with_constant`.
-`arguments` are shared with layers, optimizers and callbacks, and `schema` and `proto` store them.
+`arguments` and `datatype` are shared with layers, optimizers and callbacks. `schema` makes protobuf
+messages of arguments, with which `proto` stores an operator and `family` any of the others.
 """
 
 from dnnlib import fn
@@ -57,7 +58,7 @@ from operators.losses import (
     BooleanFalsePositive,
     SigmoidBinaryCrossEntropy,
 )
-from operators.operator import BackpropRequirements, Operator, Stepwise
+from operators.operator import BackpropRequirements, Operator
 from operators.select import Select
 from operators.trigonometry import (
     Acos,
@@ -167,7 +168,6 @@ __all__ = [
     "Sqrt",
     "Square",
     "SquaredDifference",
-    "Stepwise",
     "Subtract",
     "SubtractConstant",
     "Tan",

@@ -10,7 +10,7 @@ from operators.operator import Operator
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
 class Gelu(Operator):
@@ -75,10 +75,10 @@ class Selu(Operator):
     type = "SELU"
 
     def forward(self, x: Expr) -> Expr:
-        return _SELU_SCALE * fn.where(x > 0, x, _SELU_ALPHA * fn.expm1(x))
+        return SELU_SCALE * fn.where(x > 0, x, SELU_ALPHA * fn.expm1(x))
 
     def backward(self, x: Expr, dy: Expr) -> Expr:
-        return dy * _SELU_SCALE * fn.where(x > 0, 1.0, _SELU_ALPHA * fn.exp(x))
+        return dy * SELU_SCALE * fn.where(x > 0, 1.0, SELU_ALPHA * fn.exp(x))
 
 
 class Clamp(Operator):

@@ -141,7 +141,7 @@ class Declared:
             if argument.required and getattr(self, name) is None:
                 raise ValueError(f"{self.label} needs the argument {name}")
 
-    def check_storable(self) -> None:
+    def _check_storable(self) -> None:
         """A stored object is made again from its declared arguments alone."""
         known = self._accepted_names()
         for name, given in list(inspect.signature(type(self).__init__).parameters.items())[1:]:

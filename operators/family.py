@@ -40,11 +40,12 @@ class Family:
 
     @cached_property
     def message(self) -> Any:
-        # A number that comes from the name stays the same when kinds are added.
+        def number(name: str) -> int:
+            """One that comes from the name stays the same when kinds are added."""
+            return 2**15 + zlib.crc32(name.encode()) % 2**28
+
         kinds = (
-            Field(
-                name, 2**15 + zlib.crc32(name.encode()) % 2**28, self._arguments(kind), oneof="kind"
-            )
+            Field(name, number(name), self._arguments(kind), oneof="kind")
             for kind, name in self._names.items()
         )
         custom = Field("custom", 19, any_pb2.Any, oneof="kind")
@@ -61,7 +62,7 @@ class Family:
         if kind in self._names:
             getattr(message, self._names[kind]).CopyFrom(self._arguments(kind)(**given))
         else:
-            member.check_storable()
+            member._check_storable()
             message.custom.Pack(self._arguments(kind)(**given))
         return message
 

@@ -55,7 +55,7 @@ class Operator(Declared):
     forward: ClassVar[Callable[..., Any]]
     backward: ClassVar[Callable[..., Any]]
 
-    stored_as: ClassVar[Any] = None
+    _stored_as: ClassVar[Any] = None
     """A class that declares the fields of this one's message, if they are not its arguments."""
 
     registry: ClassVar[dict[str, Any]] = {}
@@ -66,7 +66,7 @@ class Operator(Declared):
         cls.type = vars(cls).get("type", cls.__name__)
         # A user's class does not displace a built-in one, whose stored forms must keep working.
         known = cls.registry.get(cls.__name__)
-        if hasattr(cls, "forward") and (known is None or not known.is_built_in()):
+        if hasattr(cls, "forward") and (known is None or not known._is_built_in()):
             cls.registry[cls.__name__] = cls
 
     def __init__(
@@ -84,7 +84,7 @@ class Operator(Declared):
         self.output_type = input_type if output_type is None else output_type
 
     @classmethod
-    def is_built_in(cls) -> bool:
+    def _is_built_in(cls) -> bool:
         return cls.__module__.startswith("operators.")
 
     @property
@@ -153,11 +153,11 @@ class Operator(Declared):
         data: bytes = self.to_proto().SerializeToString()
         return data
 
-    def stored_fields(self) -> dict[str, Any]:
+    def _stored_fields(self) -> dict[str, Any]:
         return self.argument_values()
 
     @classmethod
-    def from_stored(cls, **fields: Any) -> Self:
+    def _from_stored(cls, **fields: Any) -> Self:
         return cls(**fields)
 
     def _apply(
@@ -181,7 +181,7 @@ class Operator(Declared):
 
     def _apply_local(self, method: str, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
         # A user's method may read anything, so it is traced on every direct call.
-        key: Any = (type(self), method, repr(vars(self))) if self.is_built_in() else None
+        key: Any = (type(self), method, repr(vars(self))) if self._is_built_in() else None
         apply_local(self.type, self._method(method), operands, outputs, key)
 
     def _for_backprop(

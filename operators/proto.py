@@ -34,25 +34,23 @@ def operator_message() -> Any:
 
 
 def _parameters(kind: type[Operator]) -> Any:
-    fields = argument_fields((kind.stored_as or kind).arguments.values(), all_optional=False)
+    fields = argument_fields((kind._stored_as or kind).arguments.values(), all_optional=False)
     return message_class(f"{kind.__name__}Operator", fields)
 
 
 def to_proto(op: Operator) -> Any:
     op.check_arguments()
-    if not op.is_built_in():
-        op.check_storable()
-    if (
-        type(op) is not (known := Operator.registry[name := type(op).__name__])
-        and known.is_built_in()
-    ):
+    if not op._is_built_in():
+        op._check_storable()
+    name = type(op).__name__
+    if (known := Operator.registry[name]) is not type(op) and known._is_built_in():
         raise TypeError(f"a stored {name} would come back as the built-in one; rename your class")
     message = operator_message()(
         input_datatype=as_datatype(op.input_type),
         output_datatype=as_datatype(op.output_type),
         device_allocation=op.device.upper() if isinstance(op.device, str) else op.device,
     )
-    message.parameters.Pack(_parameters(type(op))(**op.stored_fields()))
+    message.parameters.Pack(_parameters(type(op))(**op._stored_fields()))
     return message
 
 
@@ -67,7 +65,7 @@ def from_proto(message: Any) -> Operator:
         complaint = unknown("operator", name, Operator.registry)
         raise ValueError(f"{complaint} (if it is yours, import the module that defines it)")
     parameters = parsed(_parameters(kind), message.parameters.value)
-    op: Operator = kind.from_stored(**read_fields(parameters))
+    op: Operator = kind._from_stored(**read_fields(parameters))
     try:
         op.input_type = DataType(message.input_datatype) or None
         op.output_type = DataType(message.output_datatype) or op.input_type

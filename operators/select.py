@@ -34,7 +34,7 @@ class Select(Operator):
     if_true: float | None = None
     if_false: float | None = None
 
-    stored_as = _StoredSelect
+    _stored_as = _StoredSelect
 
     @property
     def num_inputs(self) -> int:
@@ -51,14 +51,14 @@ class Select(Operator):
         to_false = [fn.where(chosen, 0.0, dy)] if self.if_false is None else []
         return [0.0, *to_true, *to_false]
 
-    def stored_fields(self) -> dict[str, Any]:
+    def _stored_fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"value": self.value, "epsilon": self.epsilon}
         for side, constant in (("true", self.if_true), ("false", self.if_false)):
             fields |= {f"constant_if_{side}": constant is not None, f"value_if_{side}": constant}
         return fields
 
     @classmethod
-    def from_stored(cls, **fields: Any) -> Self:
+    def _from_stored(cls, **fields: Any) -> Self:
         for side in ("true", "false"):
             is_set, constant = fields.pop(f"constant_if_{side}"), fields.pop(f"value_if_{side}")
             fields[f"if_{side}"] = constant if is_set else None

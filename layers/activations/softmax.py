@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from distmat import DistTensor
 from dnnlib import softmax
 from layers.layer import Dims, Layer, Matrices
-from layers.tensors import as_tensor
+from layers.tensors import as_tensors
 from layers.whole_samples import checked_axis
 
 
@@ -23,21 +23,18 @@ class _SoftmaxBase(Layer):
     _algorithm: ClassVar[softmax.Algorithm] = "accurate"
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        x, self.y = map(self._tensor, (*inputs, *outputs))
+        x, self.y = as_tensors(self, *inputs, *outputs)
         axes = self._axes(x.ndim)
         softmax.forward(x.local, self.y.local, axes, self._algorithm, across=_across(x, axes))
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        (dy, dx), axes = map(self._tensor, (*output_grads, *input_grads)), self._axes(self.y.ndim)
-        arrays = self.y.local, dy.local, dx.local
+        dy, dx = as_tensors(self, *output_grads, *input_grads)
+        arrays, axes = (self.y.local, dy.local, dx.local), self._axes(dy.ndim)
         softmax.backward(*arrays, axes, self._algorithm, across=_across(dy, axes))
 
     def _axes(self, ndim: int) -> Sequence[int]:
         """Those of the mini-batch that one softmax spans."""
         return range(1, ndim)
-
-    def _tensor(self, x: Any) -> DistTensor:
-        return as_tensor(x, self.input_dims[0] if self.whole_axes() else None)
 
 
 class Softmax(_SoftmaxBase):

@@ -66,12 +66,10 @@ class Cutout(_Augmentation):
         def cut(x: Any, side: Any, row: Any, col: Any, *key: Any) -> Any:
             inside: Any = True
             for axis, (index, extent) in enumerate(((row, height), (col, width))):
-                start = fn.maximum(
-                    fn.trunc(fn.floor(fn.uniform(*key, axis) * extent) - side / 2), 0
-                )
-                inside &= (index >= start) & (
-                    index < fn.minimum(fn.trunc(start + side), extent - 1)
-                )
+                centre = fn.floor(fn.uniform(*key, axis) * extent)
+                start = fn.maximum(fn.trunc(centre - side / 2), 0)
+                stop = fn.minimum(fn.trunc(start + side), extent - 1)
+                inside &= (index >= start) & (index < stop)
             return fn.where(inside, 0.0, x)
 
         places = np.arange(height)[:, None], np.arange(width)

@@ -10,6 +10,7 @@ from dnnlib import fn
 from dnnlib.placeholder import Array
 from layers.initializers import UniformInitializer
 from layers.layer import Dims
+from layers.tensors import packed_copy
 from layers.weights import WeightsProxy
 from layers.whole_samples import WholeSampleLayer, require_dims
 
@@ -74,7 +75,7 @@ class GRU(WholeSampleLayer):
 
     def forward(self, sequence: Array, first: Array, y: Array) -> None:
         count, steps, size = y.shape
-        x = _copied(sequence.transpose(1, 0, 2))
+        x = packed_copy(sequence.transpose(1, 0, 2))
         self.saved = []
         for k, (from_x, from_h) in enumerate(self.cells):
             a, c = (dnnlib.empty((steps, count, 3 * size), self.dtype, "C") for _ in range(2))
@@ -136,8 +137,3 @@ def _thirds(*arrays: Array) -> list[Array]:
 
 def _rows(array: Array) -> Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
-
-
-def _copied(array: Array) -> Array:
-    dnnlib.copy(array, packed := dnnlib.empty(array.shape, array.dtype, "C"))
-    return packed

@@ -17,10 +17,10 @@ class _Accuracy(ClassLoss):
     differentiable = False
 
     def _argmax(self, x: DistMatrix, floor: float) -> DistMatrix:
-        """Each sample's first maximum. `num_entries`, if that is NaN or not above `floor`."""
+        """Each sample's first maximum. `_num_entries`, if that is NaN or not above `floor`."""
 
         def place(entry: Any, top: Any, *index: Any) -> Any:
-            return fn.where((entry == top) & (entry > floor), sum(index), self.num_entries)
+            return fn.where((entry == top) & (entry > floor), sum(index), self._num_entries)
 
         top = reduce(lambda x: x, x, axis=self.feature_axes, op="max")
         operands = top, *global_indices(x)[1:]
@@ -33,7 +33,7 @@ class CategoricalAccuracy(_Accuracy):
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         scores, labels = inputs
         guess, truth = self._argmax(scores, floor=-fn.inf), self._argmax(labels, floor=0.0)
-        entrywise_map(lambda i, j: (i == j) & (i < self.num_entries), guess, truth, out=outputs)
+        entrywise_map(lambda i, j: (i == j) & (i < self._num_entries), guess, truth, out=outputs)
 
 
 class TopKCategoricalAccuracy(_Accuracy):
@@ -53,7 +53,7 @@ class TopKCategoricalAccuracy(_Accuracy):
         own = reduce(own_score, scores, truth, *index, axis=self.feature_axes)
         ahead = reduce(beats, scores, own, truth, *index, axis=self.feature_axes)
         entrywise_map(
-            lambda ahead, own, j: (ahead < self.k) & (j < self.num_entries) & ~fn.isnan(own),
+            lambda ahead, own, j: (ahead < self.k) & (j < self._num_entries) & ~fn.isnan(own),
             *(ahead, own, truth),
             out=outputs,
         )

@@ -26,7 +26,7 @@ class CrossEntropy(ClassLoss):
 
     use_labels: bool = False
 
-    takes_logarithms = False
+    _takes_logarithms = False
 
     def rewrite(self) -> list[Layer]:
         if not self.parents or type(softmax := self.parents[0]) is not Softmax:
@@ -34,8 +34,8 @@ class CrossEntropy(ClassLoss):
         if softmax.softmax_mode != "instance":
             return []
         self._softmax_name = softmax.name
-        self.parents[0] = softmax.stand_in(LogSoftmax, f"log_for_{self.name}")
-        self.takes_logarithms = True
+        self.parents[0] = softmax._stand_in(LogSoftmax, f"log_for_{self.name}")
+        self._takes_logarithms = True
         return self.parents[:1]
 
     def classes_to_encode(self, input_dims: Sequence[Dims]) -> int:
@@ -47,7 +47,7 @@ class CrossEntropy(ClassLoss):
             fits = math.prod(scores[1:]) == math.prod(labels)
             require_dims("with use_labels, its labels", labels, fits, str([1, *scores[1:]]))
         elif math.prod(scores) != math.prod(labels):
-            name = self._softmax_name if self.takes_logarithms else self.parents[0].name
+            name = self._softmax_name if self._takes_logarithms else self.parents[0].name
             raise ValueError(
                 f'its inputs must have the same dims, but it gets {list(scores)} from "{name}", '
                 f'{list(labels)} from "{self.parents[1].name}"; give one-hot or integer labels'
@@ -62,16 +62,12 @@ class CrossEntropy(ClassLoss):
         return (1, *dims[1:]) if index and self.use_labels else dims
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        def term(x: Any, label: Any, of_class: Any) -> Any:
+            return self._term(x, _one_hot(label, of_class))
+
         if self.use_labels:
             x, t = self._by_class(inputs)
-            sums = partial_sums(
-                lambda x, t, c: self._term(x, _one_hot(t, c)),
-                x,
-                t,
-                x.index(1),
-                axis=range(1, x.ndim),
-            )
-            copy(sums, *outputs)
+            copy(partial_sums(term, x, t, x.index(1), axis=range(1, x.ndim)), *outputs)
         else:
             copy(partial_sums(self._term, *inputs, axis=self.feature_axes), *outputs)
 
@@ -91,14 +87,14 @@ class CrossEntropy(ClassLoss):
         return fn.where(t > 0, -t * self._log(x), 0.0)
 
     def _gradients(self, x: Any, t: Any, dy: Any) -> Any:
-        slope = t if self.takes_logarithms else t / x
+        slope = t if self._takes_logarithms else t / x
         return fn.where(t > 0, -dy * slope, 0.0), -dy * self._log(x)
 
     def _by_class(self, pair: Matrices) -> list[DistTensor]:
         return [as_tensor(x, self.tensor_dims(index)) for index, x in enumerate(pair)]
 
     def _log(self, x: Any) -> Any:
-        return x if self.takes_logarithms else fn.log(x)
+        return x if self._takes_logarithms else fn.log(x)
 
 
 def _one_hot(label: Any, of_class: Any) -> Any:

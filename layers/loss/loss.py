@@ -24,7 +24,7 @@ class Loss(Layer):
         return self.input_dims[0]
 
     @property
-    def num_entries(self) -> int:
+    def _num_entries(self) -> int:
         return math.prod(self.input_dims[0])
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 import dnnlib
-from distmat import DistMatrix, DistTensor
+from distmat import DistTensor
 from distmat.comm.launcher import ranks_per_node
 from distmat.layout import as_slices
 from dnnlib import fn
@@ -17,7 +17,7 @@ from dnnlib.expression import Function
 from dnnlib.placeholder import Array
 from layers.initializers import ConstantInitializer
 from layers.layer import Dims, Layer, Matrices
-from layers.tensors import as_tensor, writing_block
+from layers.tensors import as_tensors, writing_block
 from layers.weights import WeightsProxy
 
 _WORTH_A_SUM = 16  # entries of one channel in one sample
@@ -55,9 +55,9 @@ class _BatchNormalization(Layer):
         self.lost, self.group_size = int(bessel), group_size
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        tensor = self._tensor(inputs[0])
+        tensor, output = as_tensors(self, *inputs, *outputs)
         self.own = as_slices(tensor.owned[1:2]) if self.mesh else ()  # of the weights' channels
-        x, y = map(self._block, (*inputs, *outputs))
+        x, y = _block(tensor), _block(output)
         if self.step.training:
             self.group = _Group(tensor, self.group_size)
             mean, variance = self._statistics(x)
@@ -71,15 +71,13 @@ class _BatchNormalization(Layer):
             t = 1 / fn.sqrt(variance + self.epsilon)
             return mean, t, scale * t
 
-        scale, bias = (
-            self._per_channel(self.scale, absent=1.0),
-            self._per_channel(self.bias, absent=0.0),
-        )
+        scale = self._per_channel(self.scale, absent=1.0)
+        bias = self._per_channel(self.bias, absent=0.0)
         dnnlib.entrywise(coefficients, mean, variance, scale, out=(self.mean, self.t, self.a))
         dnnlib.entrywise(lambda x, mu, a, b: a * (x - mu) + b, x, self.mean, self.a, bias, out=y)
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        x, dy, dx = map(self._block, (*inputs, *output_grads, *input_grads))
+        x, dy, dx = map(_block, as_tensors(self, *inputs, *output_grads, *input_grads))
         sums = dnnlib.empty((2, *self.mean.shape), np.float64, "C")
         _sum(lambda dy: dy, dy, out=sums[0])
         _sum(lambda dy, x, mu: dy * (x - mu), dy, x, self.mean, out=sums[1])
@@ -126,14 +124,6 @@ class _BatchNormalization(Layer):
 
     def _per_channel(self, weights: WeightsProxy | None, absent: float | None = None) -> Any:
         return absent if weights is None else weights.values.local[self.own][None]
-
-    def _tensor(self, x: DistMatrix) -> DistTensor:
-        return as_tensor(x, self.input_dims[0] if self.whole_axes() else None)
-
-    def _block(self, x: DistMatrix) -> Array:
-        """(samples, channels, positions)."""
-        local = self._tensor(x).local
-        return local.reshape(*local.shape[:2], math.prod(local.shape[2:]))
 
 
 class BatchNormalization(_BatchNormalization):
@@ -201,6 +191,12 @@ class _Group:
         dnnlib.entrywise(lambda value: share * value, statistic, out=average)
         self._everyone.allreduce(average)
         return average
+
+
+def _block(x: DistTensor) -> Array:
+    """(samples, channels, positions)."""
+    local = x.local
+    return local.reshape(*local.shape[:2], math.prod(local.shape[2:]))
 
 
 def _sum(function: Function, x: Array, *others: Array, out: Array) -> None:

@@ -8,8 +8,7 @@ from distmat import DistMatrix, copy, entrywise_map
 from dnnlib import fn
 from layers.layer import Dims, Layer, Matrices
 from layers.tensors import counters, global_indices
-
-_SELU_LIMIT = -1.0507009873554805 * 1.6732632423543772
+from operators.activations import SELU_ALPHA, SELU_SCALE
 
 
 class Dropout(Layer):
@@ -66,6 +65,6 @@ class SeluDropout(Dropout):
     scale: float = 0.0
 
     def _coefficients(self) -> tuple[float, float, float]:
-        q, limit = self.keep_prob, -self.scale * self.alpha or _SELU_LIMIT
+        q, limit = self.keep_prob, -(self.scale * self.alpha or SELU_SCALE * SELU_ALPHA)
         a = (q + limit**2 * q * (1 - q)) ** -0.5 if 0 < q <= 1 else 0.0
         return a, -a * limit * (1 - q), a * limit * q

@@ -7,13 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from distmat import DistMatrix, DistTensor
+from distmat import DistTensor
 from distmat.layout import as_slices
 from dnnlib.placeholder import Array
 from layers.initializers import ConstantInitializer
 from layers.layer import Dims, Layer, Matrices
 from layers.regularizers.layer_normalization import LayerNormalization
-from layers.tensors import as_tensor, block_of, writing_block
+from layers.tensors import as_tensors, block_of, writing_block
 from layers.weights import WeightsProxy
 from layers.whole_samples import checked_axis
 
@@ -36,12 +36,12 @@ class _Normalization(Layer):
         return range(len(self.input_dims[0])) if self.num_groups > 1 else ()
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        x, y = map(self._tensor, (*inputs, *outputs))
+        x, y = as_tensors(self, *inputs, *outputs)
         self.statistics = self.norm.new_statistics(x, self.first_axis if self._is_shaped() else 0)
         self.norm.forward(x, self.statistics, y, *(self._values(w, x) for w in self.affine))
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        x, dy, dx = map(self._tensor, (*inputs, *output_grads, *input_grads))
+        x, dy, dx = as_tensors(self, *inputs, *output_grads, *input_grads)
         with contextlib.ExitStack() as stack:
             terms = [
                 stack.enter_context(self._term(w, x)) if w and w.wants_gradient else None
@@ -51,9 +51,6 @@ class _Normalization(Layer):
 
     def _is_shaped(self) -> bool:
         return bool(self.mesh or self.whole_axes())
-
-    def _tensor(self, x: DistMatrix) -> DistTensor:
-        return as_tensor(x, self.input_dims[0] if self._is_shaped() else None)
 
     def _values(self, weights: WeightsProxy | None, x: DistTensor) -> DistTensor | None:
         if weights is None:

@@ -137,10 +137,8 @@ class LayerNormalization:
     ) -> None:
         shards = Shards.of(input, statistics)
         dy, dx, size = shards.like_input(output_grad), shards.like_input(input_grad), shards.size
-        weight, (dmean, dvariance) = (
-            shards.per_entry(scale, absent=1),
-            shards.halves(statistics_grad),
-        )
+        weight = shards.per_entry(scale, absent=1)
+        dmean, dvariance = shards.halves(statistics_grad)
         shift, slope = (self._empty(dmean.shape, input.dtype) for _ in range(2))
 
         def gradient(
@@ -189,11 +187,8 @@ class LayerNormalization:
         dy, dx = shards.like_input(output_grad), shards.like_input(input_grad)
         _require_writable(input_grad, scale_grad, bias_grad)
         weight, dscale, dbias = map(shards.per_entry, (scale, scale_grad, bias_grad))
-        if (
-            dscale is not None
-            and dbias is not None
-            and (scale_grad is bias_grad or overlap(dscale, dbias))
-        ):
+        has_both = dscale is not None and dbias is not None
+        if has_both and (scale_grad is bias_grad or overlap(dscale, dbias)):
             raise ValueError("scale_grad and bias_grad overlap; give each its own matrix")
         if shards.can_fuse(dx, dy, weight, dscale, dbias):
             arrays = shards.x, dy, weight, shards.mean, shards.variance, dx, dscale, dbias

@@ -6,6 +6,7 @@ import dnnlib
 from dnnlib import fn
 from dnnlib.placeholder import Array
 from layers.layer import Dims
+from layers.tensors import packed_copy
 from layers.whole_samples import WholeSampleLayer
 
 
@@ -43,7 +44,7 @@ class LocalResponseNormalization(WholeSampleLayer):
         )
 
     def _window_sums(self, terms: Array) -> Array:
-        dnnlib.copy(terms, sums := dnnlib.empty(terms.shape, terms.dtype, "C"))
+        sums = packed_copy(terms)
         for shift in range(1, min(self.window_width // 2 + 1, terms.shape[1])):
             low, high = slice(None, -shift), slice(shift, None)
             for target, source in ((low, high), (high, low)):

@@ -87,9 +87,8 @@ class _TensorShards(Shards):
         self._shape = local[0], math.prod(local[1 : self._first]), math.prod(local[self._first :])
 
     def like_input(self, other: DistTensor) -> Array:
-        return self._checked(other, self._input.shape, self._input.layout.bare.axes).reshape(
-            self._shape
-        )
+        local = self._checked(other, self._input.shape, self._input.layout.bare.axes)
+        return local.reshape(self._shape)
 
     def per_entry(self, other: DistTensor | None, absent: float | None = None) -> Any:
         if other is None:
@@ -98,10 +97,8 @@ class _TensorShards(Shards):
         return self._checked(other, shape, axes).reshape(1, 1, self._shape[2])
 
     def halves(self, statistics: DistTensor, resize: bool = False) -> tuple[Array, Array]:
-        (count, *dims), (first, *axes) = (
-            self._input.shape[: self._first],
-            self._input.layout.axes[: self._first],
-        )
+        count, *dims = self._input.shape[: self._first]
+        first, *axes = self._input.layout.axes[: self._first]
         both = self._checked(statistics, (count, 2, *dims), (first, WHOLE, *axes))
         both = both.reshape(self._shape[0], 2, self._shape[1], 1)
         return both[:, 0], both[:, 1]

@@ -33,11 +33,13 @@ class ClassLabels(OneHot):
     A label that is no class would count as a loss of 0, so it is refused, in one all-reduce.
     """
 
+    _reader: str  # the label of the layer that it serves
+
     @classmethod
     def before(cls, layer: Layer, count: int) -> Layer:
-        encoder = layer.stand_in(cls, "one_hot")
+        encoder = layer._stand_in(cls, "one_hot")
         encoder.parents, encoder.parent_outputs = layer.parents[1:], layer.parent_outputs[1:]
-        vars(encoder).update(size=count, hint_layer=None, parallel_strategy={}, reader=layer.label)
+        vars(encoder).update(size=count, hint_layer=None, parallel_strategy={}, _reader=layer.label)
         return encoder
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
@@ -46,7 +48,7 @@ class ClassLabels(OneHot):
 
         count = self.output_dims[0][0]
         complaint = (
-            f"{vars(self)['reader']} gets {count} scores, so each label must be a whole number "
+            f"{self._reader} gets {count} scores, so each label must be a whole number "
             f"from 0 to {count - 1}, and one of this mini-batch is not. Number the classes from "
             "0, pass them as text, or give the model more outputs"
         )

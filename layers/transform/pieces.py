@@ -44,9 +44,8 @@ class _Pieces(Layer):
         self, whole: DistMatrix, pieces: Matrices
     ) -> Iterator[tuple[DistTensor, DistTensor]]:
         is_flat = not (self.mesh or self.whole_axes())
-        axis, step = (
-            (1, math.prod(self.whole[self.cut_axis + 1 :])) if is_flat else (1 + self.cut_axis, 1)
-        )
+        axis = 1 if is_flat else 1 + self.cut_axis
+        step = math.prod(self.whole[self.cut_axis + 1 :]) if is_flat else 1
         tensor = as_tensor(whole, None if is_flat else self.whole)
         for (start, stop), piece in zip(itertools.pairwise(self.points), pieces, strict=True):
             view = tensor.view(axis, start * step, stop * step)
@@ -99,9 +98,8 @@ class Concatenation(_Pieces):
         first = self.input_dims[0]
         axis = checked_axis("axis", self.axis, first)
         for parent, dims in zip(self.parents, self.input_dims, strict=True):
-            if dims[:axis] + dims[axis + 1 :] != first[:axis] + first[axis + 1 :] or len(
-                dims
-            ) != len(first):
+            others_agree = dims[:axis] == first[:axis] and dims[axis + 1 :] == first[axis + 1 :]
+            if len(dims) != len(first) or not others_agree:
                 raise ValueError(
                     f'it gets {list(first)} from "{self.parents[0].name}" and {list(dims)} from '
                     f'"{parent.name}"; they may differ along axis {axis} only'

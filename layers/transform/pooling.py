@@ -8,7 +8,7 @@ from typing import Literal
 import dnnlib
 from distmat import DistTensor, copy
 from distmat.layout import Blocks, Layout
-from distmat.stencil import Stencil
+from distmat.stencil import Stencil, Tile
 from dnnlib import pooling
 from dnnlib.placeholder import Array
 from dnnlib.window import Window
@@ -55,22 +55,17 @@ class Pooling(_Resampling):
         return (self.input_dims[0][0], *slid_over(self.window, extents))
 
     def forward(self, x: DistTensor, y: DistTensor) -> None:
+        def apply(x: Array, y: Array, tile: Tile) -> Array:
+            return pooling.forward(x, y, tile.window, self.pool_mode)
+
         self.stencil = Stencil(x, y, self.window, is_linear=False)
-        self.chosen = self.stencil.forward(
-            lambda x, y, tile: pooling.forward(x, y, tile.window, self.pool_mode),
-            x,
-            self.stencil.fetch(x),
-            y,
-        )
+        self.chosen = self.stencil.forward(apply, x, self.stencil.fetch(x), y)
 
     def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
-        self.stencil.backward(
-            lambda dy, dx, tile: pooling.backward(
-                dy, self.chosen[tile.number], dx, tile.window, self.pool_mode
-            ),
-            dy,
-            dx,
-        )
+        def apply(dy: Array, dx: Array, tile: Tile) -> None:
+            pooling.backward(dy, self.chosen[tile.number], dx, tile.window, self.pool_mode)
+
+        self.stencil.backward(apply, dy, dx)
 
 
 class Unpooling(WholeSampleLayer):
@@ -129,10 +124,8 @@ class Upsample(_Resampling):
         """Each rank keeps the repeats of its own entries, which need not make even blocks."""
         splits = {
             axis: replace(split, bounds=tuple(factor * bound for bound in split.bounds))
-            for axis, (split, factor) in enumerate(
-                zip(layout.axes[2:], self.factors, strict=True), 2
-            )
-            if isinstance(split, Blocks)
+            for axis, factor in enumerate(self.factors, 2)
+            if isinstance(split := layout.axes[axis], Blocks)
         }
         return layout.with_axes(splits)
 

@@ -71,10 +71,8 @@ class Gaussian(_Random):
     training_only: bool = False
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        stdev, is_on = (
-            self.stdev if self.mean or self.stdev else 1.0,
-            self.step.training or not self.training_only,
-        )
+        stdev = self.stdev if self.mean or self.stdev else 1.0
+        is_on = self.step.training or not self.training_only
         self._draw(outputs[0], lambda *key: self.mean + stdev * fn.normal(*key), is_on, self.mean)
 
 

@@ -200,8 +200,9 @@ def test_a_route_prints_its_moves_and_sends_nothing():
 
 
 def test_a_route_between_meshes_prints_its_collective():
-    (route, *_) = on_grid((2, 3), lambda grid: DistMatrix(grid, shape=(6, 6)).route((MD, STAR)))
-    assert str(route).splitlines()[1:] == ["  all-to-all to [MD,STAR]: on all ranks, 4 words"]
+    route = on_grid((2, 3), lambda grid: DistMatrix(grid, shape=(6, 6)).route((MD, STAR)))[0]
+    (_, move) = str(route).splitlines()
+    assert move == "  all-to-all to [MD,STAR] at MDPerp=0: on all ranks, 4 words"
 
 
 @pytest.mark.parametrize(

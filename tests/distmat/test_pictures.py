@@ -151,7 +151,7 @@ def test_a_title_stays_text(title, shown):
 def test_a_long_title_fits(word):
     root = ElementTree.fromstring(pictures.svg(Grid(planned_world(2)), word * 90))
     title = next(node for node in root.iter(f"{SVG}g") if node.get("font-weight") == "bold")
-    wide_font = FontProperties("DejaVu Sans", weight="bold", size=int(title.get("font-size")))
+    wide_font = FontProperties(family="DejaVu Sans", weight="bold", size=title.get("font-size"))
     longest = max(
         TextPath((0, 0), line.text, prop=wide_font).vertices[:, 0].max() for line in title
     )

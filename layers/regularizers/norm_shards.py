@@ -11,6 +11,7 @@ import numpy as np
 
 from distmat import STAR, Communicator, DistMatrix, DistTensor
 from distmat.distribution import cross_dims, pair_name
+from distmat.elemental import require_summed, require_writable
 from distmat.layout import WHOLE, Layout, Split, box_shape
 from distmat.redistribution import require_one_grid
 from dnnlib.memory import overlap
@@ -86,9 +87,8 @@ class _TensorShards(Shards):
         self._shape = local[0], math.prod(local[1 : self._first]), math.prod(local[self._first :])
 
     def like_input(self, other: DistTensor) -> Array:
-        return self._checked(other, self._input.shape, self._input.layout.bare.axes).reshape(
-            self._shape
-        )
+        local = self._checked(other, self._input.shape, self._input.layout.bare.axes)
+        return local.reshape(self._shape)
 
     def per_entry(self, other: DistTensor | None, absent: float | None = None) -> Any:
         if other is None:
@@ -97,10 +97,8 @@ class _TensorShards(Shards):
         return self._checked(other, shape, axes).reshape(1, 1, self._shape[2])
 
     def halves(self, statistics: DistTensor, resize: bool = False) -> tuple[Array, Array]:
-        (count, *dims), (first, *axes) = (
-            self._input.shape[: self._first],
-            self._input.layout.axes[: self._first],
-        )
+        count, *dims = self._input.shape[: self._first]
+        first, *axes = self._input.layout.axes[: self._first]
         both = self._checked(statistics, (count, 2, *dims), (first, WHOLE, *axes))
         both = both.reshape(self._shape[0], 2, self._shape[1], 1)
         return both[:, 0], both[:, 1]
@@ -147,7 +145,7 @@ class _MatrixShards(Shards):
         dist, shape = (STAR, self._input.dist[1]), (2 * self._groups, self._input.width)
         if resize and statistics.dist == dist:
             require_one_grid("layer normalization", self._input, statistics)
-            statistics.require_writable("write statistics to")
+            require_writable(statistics, "write statistics to")
             statistics.align_rows(self._input.row_align)
             statistics.resize(*shape)
         self._check(statistics, dist, shape)
@@ -160,7 +158,7 @@ class _MatrixShards(Shards):
     def _check(self, matrix: DistMatrix, dist: Any, shape: tuple[int, int]) -> None:
         model = self._input
         require_one_grid("layer normalization", model, matrix)
-        matrix.require_summed("normalize with")
+        require_summed(matrix, "normalize with")
         if matrix.dtype.kind != "f":
             raise TypeError(f"layer normalization needs floats, not {matrix.dtype}; use astype")
         aligns = (matrix.col_align, model.col_align), (matrix.row_align, model.row_align)

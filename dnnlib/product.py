@@ -11,6 +11,7 @@ from dnnlib.maps import entrywise, fill
 from dnnlib.memory import check_writable, overlap
 from dnnlib.placeholder import Array, address
 from dnnlib.primitive import kernel
+from dnnlib.threads import num_threads
 
 
 def gemm(
@@ -67,6 +68,13 @@ class RowMajorProduct(NamedTuple):
     a: Operand
     b: Operand
     c: Operand
+
+    @property
+    def is_large(self) -> bool:
+        """Whether each thread has work enough for tiles 64 wide, and few of them are padding."""
+        m, n, k, threads = self.m, self.n, self.k, num_threads()
+        is_long = min(m, n, k) >= 128 and max(m, n) >= 256 * threads
+        return is_long and m * n * k >= 2**26 and -n % 64 <= n // 16
 
 
 def row_major_product(a: Array, b: Array, c: Array) -> RowMajorProduct | None:

@@ -1,4 +1,4 @@
-"""float32 Gemm through `dnnl_sgemm`."""
+"""float32 Gemm through `dnnl_sgemm`. Large products are left to the `openmp` backend."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CACHE_WAY = 2048  # bytes; addresses this far apart compete for the same few ca
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:
     if c.dtype != np.float32 or c.ndim > 2 or (product := row_major_product(a, b, c)) is None:
         return None
-    if not _is_tuned_for(a, b):
+    if product.is_large or not _is_tuned_for(a, b):
         return None
     m, n, k, x, y, z = product
     sgemm = library.handle().dnnl_sgemm

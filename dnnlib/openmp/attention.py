@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from numba import int32, njit, uint64
+from numba import int32, uint64
 
 from dnnlib.attention import RANDOM_BITS, TILE, Options
 from dnnlib.backend import Task
@@ -23,6 +23,7 @@ from dnnlib.openmp.scalar import (
     inline,
     like,
     mix,
+    outlined,
     pointer_like,
     select,
     share,
@@ -36,8 +37,6 @@ from dnnlib.threads import num_threads
 _GEMM, _PAIRS, _HEADS, _QUERIES, _KEYS, _WIDTH, _V_WIDTH, _CAUSAL, _SCALE, _KEEP = range(2, 12)
 _TILES, _STATES, _MASK, _Q, _K, _V, _Y, _DQ, _DK, _DV = range(12, 52, 4)
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112  # from cblas.h
-
-_outlined = njit(error_model="numpy", no_cpython_wrapper=True)
 
 
 def prepare_forward(
@@ -88,7 +87,7 @@ def _matrix(words: Any, array: int, pair: int, token: int, size: int) -> tuple[i
     return words[array] + offset, words[array + 2] // size
 
 
-@_outlined
+@outlined
 def _gemm(
     words: Any, index: Any, forms: Any, sizes: Any, alpha: Any, a: Any, b: Any, beta: Any, c: Any
 ) -> None:
@@ -106,7 +105,7 @@ def _row(matrix: Any, i: int, zero: Any) -> Any:
     return pointer_like(matrix[0] + i * matrix[1] * size_of(zero), zero)
 
 
-@_outlined
+@outlined
 def _probabilities(
     words: Any, zero: Any, index: Any, pair: int, first: int, rows: int, p: Any
 ) -> None:

@@ -1,15 +1,16 @@
 """Gemm on our own threads: each calls NumPy's BLAS, held to one thread, on a slice of C.
 
 Letting the BLAS use its own pool would leave two pools spinning on the same cores, which makes a
-small training step many times slower.
+small training step many times slower. With AVX-512, large products go to `panels` instead.
 """
 
 from __future__ import annotations
 
 from dnnlib.backend import Task
 from dnnlib.blas import cblas_gemm, with_blas_threads
-from dnnlib.openmp import team
+from dnnlib.openmp import panels, team
 from dnnlib.openmp.compiler import compile_body
+from dnnlib.openmp.microkernel import HAS_WIDE_VECTORS
 from dnnlib.placeholder import Array
 from dnnlib.product import row_major_product
 
@@ -44,6 +45,8 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | N
     blas, product = cblas_gemm(c.dtype), row_major_product(a, b, c)
     if blas is None or product is None:
         return None
+    if HAS_WIDE_VECTORS and c.ndim == 2 and product.is_large:
+        return panels.prepare(alpha, a, b, beta, c)
     (function, bits), (m, n, k, x, y, z) = blas, product
     if max(m, n, k, x.leading_dimension, y.leading_dimension, z.leading_dimension) >> (bits - 1):
         return None

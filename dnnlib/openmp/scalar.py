@@ -15,6 +15,8 @@ from dnnlib.operations import GOLDEN_GAMMA, MIX_1, MIX_2
 inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
 """For functions that must melt into their caller's loop, or it would not vectorize."""
 
+outlined = njit(error_model="numpy", no_cpython_wrapper=True)
+
 
 @intrinsic
 def pointer(typing: Any, address: Any, dtype: Any) -> Any:

@@ -35,8 +35,11 @@ def runtime() -> ctypes.CDLL | None:
 @cache
 def _header() -> tuple[int, ...]:
     omp: Any = runtime()
-    functions = (omp.omp_get_thread_num, omp.omp_get_num_threads)
-    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+    return address_of(omp.omp_get_thread_num), address_of(omp.omp_get_num_threads)
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def float_word(value: float) -> int:
@@ -46,16 +49,21 @@ def float_word(value: float) -> int:
 
 
 def task(body: Any, words: Sequence[int], work: int, arrays: object) -> Task:
-    """Bind a compiled body to its words. Small `work` skips the threads.
+    """Bind a compiled body to its words. Small `work` skips the threads."""
+    threads = min(num_threads(), work // _WORK_PER_THREAD)
+    return launcher(body, new_block(words, threads, arrays), threads)
 
-    The words hold bare addresses, so the task keeps the `arrays` behind them alive.
-    """
-    omp = runtime()
-    threads = 1 if omp is None else min(num_threads(), work // _WORK_PER_THREAD)
-    header = _header() if threads > 1 else (0, 0)
+
+def new_block(words: Sequence[int], threads: int, arrays: object) -> Any:
+    """The words hold bare addresses, so the block keeps the `arrays` behind them alive."""
+    header = _header() if threads > 1 and runtime() else (0, 0)
     block = (ctypes.c_int64 * (HEADER_WORDS + len(words)))(*header, *words)
     block.arrays = arrays  # type: ignore[attr-defined]
-    if omp is None or threads <= 1:
+    return block
+
+
+def launcher(body: Any, block: Any, threads: int) -> Task:
+    if (omp := runtime()) is None or threads <= 1:
         return partial(body, block)
     parallel = omp.GOMP_parallel
 

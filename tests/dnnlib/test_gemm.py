@@ -23,6 +23,37 @@ def test_gemm_in_every_orientation(backend, rng, dtype, tolerance, size):
         assert_allclose(c, expected, atol=tolerance)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-4), (np.float64, 1e-12)])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_panels_with_every_kind_of_edge(monkeypatch, rng, dtype, tolerance, threads):
+    """They are called directly, since only large products on AVX-512 would take them."""
+    from dnnlib.openmp import panels
+
+    monkeypatch.setattr("dnnlib.threads._count", threads)
+    sizes = (6, 6, 1), (64, 12, 16), (203, 7, 67), (70, 1033, 33), (131, 20, 1541)
+    for (m, n, k), *orders in itertools.product(sizes, "FC", "FC", "FC"):
+        frames = [
+            np.full((height + 3, width + 3), np.nan, dtype, order)
+            for (height, width), order in zip([(m, k), (k, n), (m, n)], orders, strict=True)
+        ]
+        a, b, c = (frame[1:-2, 2:-1] for frame in frames)
+        a[...], b[...] = rng.normal(size=a.shape), rng.normal(size=b.shape)
+        expected = a.astype(float) @ b
+        panels.prepare(1, a, b, 0, c)()
+        assert_allclose(c, expected, atol=tolerance)
+        panels.prepare(-0.5, a, b, 2, c)()
+        assert_allclose(c, 1.5 * expected, atol=2 * tolerance)
+        assert np.isnan(frames[2]).sum() == frames[2].size - c.size
+
+
+def test_a_large_product_keeps_an_infinity_to_its_own_column(backend, rng):
+    a, b = (rng.random(shape, np.float32) + 1 for shape in [(1021, 300), (300, 256)])
+    b[7, 5], c = np.inf, np.empty((1021, 256), np.float32, "F")
+    dnnlib.gemm(1, a, b, 0, c)
+    with np.errstate(invalid="ignore"):
+        assert_allclose(c, a.astype(float) @ b, rtol=1e-5)
+
+
 def test_gemm_takes_views_that_no_blas_can(backend, rng):
     a, b, frame = rng.normal(size=(12, 12)), rng.normal(size=(6, 9)), np.zeros((8, 8))
     dnnlib.gemm(1, a[::3, ::2], b[:, ::-3], 0, frame[2:6, 1:4])

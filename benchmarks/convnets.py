@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import floors, peers
 from benchmarks.harness import CORES, Contender, compare, fastest, report_ratio, stepping
 
 NETS = {"LeNet": ((64, 1, 28, 28), 10), "ResNet18": ((32, 3, 64, 64), 1000)}
@@ -61,9 +61,9 @@ def deuteron_step(net, backend=None):
     batch = {"samples": images, "labels": np.eye(classes, dtype=np.float32)[labels]}
     dims = {field: array.shape[1:] for field, array in batch.items()}
     model.setup(len(images), dims, lbann.SGD(RATE, MOMENTUM), backend=backend)
-    for weights in model.session.network.weights:
+    for weights in model.session.network.weights:  # one by one, to leave the peak memory alone
         model.set_weights({weights.name: initial(weights.shape.dims)})
-    return stepping(lambda: model.train_step(batch))
+    return floors.training(model, batch)
 
 
 class Parameters:
@@ -79,7 +79,7 @@ class Parameters:
         return self.all[self.used - 1]
 
 
-def torch_step(net, channels_last):
+def torch_step(net, channels_last, compiled=False):
     import torch
     from torch.nn import functional as F
 
@@ -107,19 +107,15 @@ def torch_step(net, channels_last):
             return F.batch_norm(x, *arrays, training=True)
 
     images, labels = map(place, problem(net))
-    with torch.no_grad():
-        FUNCTIONS[net](images, Ops())
-    optimizer = torch.optim.SGD(weights.all, RATE, MOMENTUM, fused=True)
 
-    def step():
+    def loss():
         weights.used = running.used = 0
-        optimizer.zero_grad()
-        loss = F.cross_entropy(FUNCTIONS[net](images, Ops()), labels)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
+        return F.cross_entropy(FUNCTIONS[net](images, Ops()), labels)
 
-    return stepping(step)
+    with torch.no_grad():
+        loss()  # makes the weights
+    optimizer = torch.optim.SGD(weights.all, RATE, MOMENTUM, fused=True)
+    return stepping(peers.torch_training(loss, optimizer, compiled))
 
 
 def jax_step(net, devices):
@@ -177,6 +173,15 @@ def jax_step(net, devices):
     return stepping(step)
 
 
+def torch_contenders(make, options):
+    names = {(False, False): "", (True, False): ", channels last"}
+    names |= {(last, True): f"{name}, compiled" for (last, _), name in names.items()}
+    return [
+        Contender(f"PyTorch{name}", make, options | {"channels_last": last, "compiled": compiled})
+        for (last, compiled), name in names.items()
+    ]
+
+
 def main():
     for net, (shape, _) in NETS.items():
         options, ours = {"net": net}, f"Deuteron, 1 rank of {CORES} threads"
@@ -186,14 +191,15 @@ def main():
                 Contender(ours, deuteron_step, options),
                 Contender(f"Deuteron, {CORES} ranks", deuteron_step, options, ranks=CORES),
                 Contender(f"{ours}, no oneDNN", deuteron_step, options | {"backend": "openmp"}),
-                Contender("PyTorch", torch_step, options | {"channels_last": False}),
-                Contender("PyTorch, channels last", torch_step, options | {"channels_last": True}),
+                *torch_contenders(torch_step, options),
                 Contender("JAX, 1 device", jax_step, options | {"devices": 1}),
                 Contender(f"JAX, {CORES} devices", jax_step, options | {"devices": CORES}),
+                *floors.RATES,
             ],
             rtol=5e-3,
         )
         leanest = min(r.peak_bytes for name, r in results.items() if name.startswith("PyTorch"))
         speed = fastest(results, "PyTorch", "JAX") / results[ours].seconds
-        report_ratio("fastest peer / ours", speed, at_least=1)
+        floors.report_floor(results, ours, ours)
+        report_ratio("fastest peer / ours", speed, at_least=1.2)
         report_ratio("our memory / PyTorch's", results[ours].peak_bytes / leanest, at_most=1)

@@ -4,7 +4,8 @@ import tempfile
 
 import numpy as np
 
-from benchmarks.convnets import MOMENTUM, RATE, Parameters, initial
+from benchmarks import floors, peers
+from benchmarks.convnets import MOMENTUM, RATE, Parameters, initial, torch_contenders
 from benchmarks.harness import CORES, Contender, compare, fastest, report_ratio, stepping
 
 SIDE, WIDTHS = 128, (16, 32, 64, 64)
@@ -26,10 +27,10 @@ def deuteron_step(file, overlaps=True):
             layer.no_bessel_correction = True  # as PyTorch normalizes
     model.setup(1, {"responses": 2}, lbann.SGD(RATE, MOMENTUM))
     model.set_weights({name: initial(w.shape) for name, w in model.get_weights().items()})
-    return stepping(lambda: model.train_step({"samples": volume, "responses": TARGET}))
+    return floors.training(model, {"samples": volume, "responses": TARGET})
 
 
-def torch_step(file, channels_last):
+def torch_step(file, channels_last, compiled):
     import torch
     from torch.nn import functional as F
 
@@ -53,14 +54,7 @@ def torch_step(file, channels_last):
     with torch.no_grad():
         loss()
     optimizer = torch.optim.SGD(weights.all, RATE, MOMENTUM, fused=True)
-
-    def step():
-        optimizer.zero_grad()
-        (value := loss()).backward()
-        optimizer.step()
-        return value.item()
-
-    return stepping(step)
+    return stepping(peers.torch_training(loss, optimizer, compiled))
 
 
 def measure(side, with_peers):
@@ -73,7 +67,7 @@ def measure(side, with_peers):
             Contender(f"Deuteron, {count} rank(s) of 1 thread", deuteron_step, options, count, 1)
             for count in (1, 2, 4)
         ]
-        peers = [
+        others = [
             Contender(
                 "The same 2, waiting for halos at once",
                 deuteron_step,
@@ -82,11 +76,11 @@ def measure(side, with_peers):
                 1,
             ),
             Contender(f"Deuteron, 1 rank of {CORES} threads", deuteron_step, options),
-            Contender("PyTorch", torch_step, options | {"channels_last": False}),
-            Contender("PyTorch, channels last", torch_step, options | {"channels_last": True}),
+            *torch_contenders(torch_step, options),
+            *floors.RATES,
         ]
         title = f"CosmoFlow, one sample of 4×{side}³"
-        return compare(title, contenders + peers * with_peers, rtol=5e-3, seconds_per_round=0.01)
+        return compare(title, contenders + others * with_peers, rtol=5e-3, seconds_per_round=0.01)
 
 
 def main():
@@ -99,6 +93,7 @@ def main():
         "  beyond the interpreter's own:",
         ", ".join(f"{m / 2**20:.0f} MiB" for m in memory.values()),
     )
+    floors.report_floor(results, two, one)
     report_ratio("1 rank / 2 ranks", results[one].seconds / results[two].seconds, at_least=1.8)
     report_ratio(
         "PyTorch / 2 ranks", fastest(results, "PyTorch") / results[two].seconds, at_least=1

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import floors, peers
 from benchmarks.harness import CORES, Contender, compare, fastest, report_ratio, stepping
 
 NAME, BATCH, TOKENS, RATE = "distilbert/distilgpt2", 4, 128, 1e-5
@@ -24,10 +25,10 @@ def deuteron_step(source=NAME, tokens=TOKENS, vocabulary=50257):
         token_ids(tokens, vocabulary),
     )
     model.setup(BATCH, optimizer=lbann.Adam(RATE))
-    return stepping(lambda: model.train_step({"samples": ids[:, :-1], "labels": ids[:, 1:]}))
+    return floors.training(model, {"samples": ids[:, :-1], "labels": ids[:, 1:]})
 
 
-def transformers_step(source=NAME, tokens=TOKENS, vocabulary=50257, device="cpu"):
+def transformers_step(source=NAME, tokens=TOKENS, vocabulary=50257, compiled=False, device="cpu"):
     import torch
     from transformers import GPT2LMHeadModel, logging
 
@@ -36,14 +37,15 @@ def transformers_step(source=NAME, tokens=TOKENS, vocabulary=50257, device="cpu"
     ids = torch.tensor(token_ids(tokens, vocabulary), device=device)
     adam, steps = torch.optim.Adam(model.parameters(), RATE, fused=True), iter(range(1, 10**6))
 
-    def step():
-        adam.zero_grad()
-        adam.param_groups[0]["eps"] = 1e-8 / math.sqrt(1 - 0.999 ** next(steps))  # as in LBANN
+    def loss():
         logits = model(ids[:, :-1], use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
-        loss.backward()
-        adam.step()
-        return loss.item()
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+
+    train = peers.torch_training(loss, adam, compiled)
+
+    def step():
+        adam.param_groups[0]["eps"] = 1e-8 / math.sqrt(1 - 0.999 ** next(steps))  # as in LBANN
+        return train()
 
     return stepping(step)
 
@@ -66,6 +68,8 @@ def main():
     others = [
         Contender(f"Deuteron, 1 rank of {CORES} threads", deuteron_step),
         Contender("transformers on PyTorch", transformers_step),
+        Contender("transformers, compiled", transformers_step, {"compiled": True}),
+        *floors.RATES,
     ]
     title = f"distilgpt2, {BATCH}×{TOKENS} tokens"
     results = compare(title, on_ranks() + others, rtol=5e-3, seconds_per_round=0.01)
@@ -76,6 +80,7 @@ def main():
         ", ".join(f"{m / 2**20:.0f} MiB" for m in memory.values()),
     )
     speed = fastest(results, "transformers") / results[two].seconds
-    report_ratio("transformers / 2 ranks", speed, at_least=1.5)
+    floors.report_floor(results, two, one)
+    report_ratio("transformers / 2 ranks", speed, at_least=2)
     report_ratio("1 rank / 2 ranks", results[one].seconds / results[two].seconds, at_least=1.8)
     report_ratio("memory, 2 ranks / 1", memory[two] / memory[one], at_most=0.55)

@@ -143,7 +143,10 @@ def main(
         GPT2LMHeadModel(settings := GPT2Config(**config)).save_pretrained(folder)
         problem = folder, tokens, settings.vocab_size
         steps(
-            "GPT-2 step", gpt2.deuteron_step(*problem), gpt2.transformers_step(*problem, device), 5
+            "GPT-2 step",
+            gpt2.deuteron_step(*problem),
+            gpt2.transformers_step(*problem, device=device),
+            5,
         )
 
 

@@ -39,10 +39,14 @@ class Contender:
 
 @dataclass
 class Work:
-    """`call` is timed. `evidence` gives the numbers that all contenders must agree on."""
+    """`call` is timed. `evidence` gives the numbers that all contenders must agree on.
+
+    `demand` gives the flops and the bytes that a call cannot do without.
+    """
 
     call: Callable
     evidence: Callable | None = None
+    demand: Callable | None = None
 
 
 def checked(call, as_matrix):
@@ -64,6 +68,7 @@ def stepping(step):
 class Result:
     seconds: float
     peak_bytes: int  # of the largest rank
+    demand: tuple[int, int] | None
 
 
 def compare(title, contenders, rtol=1e-3, seconds_per_round=0.3):
@@ -81,7 +86,10 @@ def compare(title, contenders, rtol=1e-3, seconds_per_round=0.3):
             for name, ask in jobs.items():
                 time.sleep(0.1)  # the last contender's threads stop spinning
                 times[name] += ask(calls[name] + 1)[0][1:]
-        results = {n: Result(statistics.median(times[n]), max(jobs[n]("memory"))) for n in jobs}
+        results = {
+            name: Result(statistics.median(times[name]), max(ask("memory")), ask("demand")[0])
+            for name, ask in jobs.items()
+        }
     print(f"\n{title}")
     for name, result in results.items():
         print(f"  {name:44}{result.seconds * 1e3:11.3f} ms{result.peak_bytes / 2**20:8.0f} MiB")
@@ -182,6 +190,8 @@ def serve():
             order = connection.recv()
             if order == "evidence":
                 answer = work.evidence and np.asarray(work.evidence())
+            elif order == "demand":
+                answer = work.demand() if work.demand and rank_and_size()[1] == 1 else None
             elif order == "memory":
                 answer = _peak_bytes()
             else:

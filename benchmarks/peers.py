@@ -21,6 +21,21 @@ def torch_mesh():
     return init_device_mesh("cpu", (size,))
 
 
+def torch_training(loss, optimizer, compiled=False):
+    """A training step that returns the loss. `torch.compile` takes both of its passes."""
+    import torch
+
+    loss = torch.compile(loss) if compiled else loss
+
+    def step():
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        optimizer.step()
+        return value.item()
+
+    return step
+
+
 def jax_placer(devices):
     """A function that puts an array on this many host devices, split along one axis or none."""
     import jax

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import floors, peers
 from benchmarks.harness import CORES, Contender, compare, fastest, report_ratio, stepping
 
 SIZES = {"small": (32, 256, 1024), "large": (256, 1024, 4096)}
 RATE = 1e-6  # so that the one batch is never learnt, and the gradients keep their size
 
 
-def problem(batch, d, h):
+def problem(batch, d, h, blocks=2):
     rng = np.random.default_rng(0)
-    shapes = [(h, d), (d, h)] * 2
+    shapes = [(h, d), (d, h)] * blocks
     weights = [
         rng.standard_normal(shape, np.float32) / np.float32(shape[1] ** 0.5) for shape in shapes
     ]
@@ -36,11 +36,10 @@ def deuteron_model(size, layout="model_parallel", backend=None):
 
 
 def deuteron_step(size, **options):
-    model, batch = deuteron_model(size, **options)
-    return stepping(lambda: model.train_step(batch))
+    return floors.training(*deuteron_model(size, **options))
 
 
-def torch_step(size, tensor_parallel=False, device="cpu"):
+def torch_step(size, tensor_parallel=False, compiled=False, device="cpu"):
     import torch
     from torch import nn
 
@@ -49,7 +48,8 @@ def torch_step(size, tensor_parallel=False, device="cpu"):
     linears = [nn.Linear(*w.shape[::-1], bias=False) for w in weights]
     for linear, w in zip(linears, weights, strict=True):
         linear.weight.data = torch.from_numpy(w)
-    net = nn.Sequential(linears[0], nn.ReLU(), linears[1], linears[2], nn.ReLU(), linears[3])
+    blocks = zip(linears[::2], linears[1::2], strict=True)
+    net = nn.Sequential(*(layer for up, down in blocks for layer in (up, nn.ReLU(), down)))
     net.to(device)
     if tensor_parallel:
         from torch.distributed.tensor import parallel as tp
@@ -59,14 +59,10 @@ def torch_step(size, tensor_parallel=False, device="cpu"):
         tp.parallelize_module(net, peers.torch_mesh(), plan)
     optimizer = torch.optim.Adam(net.parameters(), lr=RATE, fused=True)
 
-    def step():
-        optimizer.zero_grad()
-        loss = nn.functional.mse_loss(net(x.to(device)), target.to(device))
-        loss.backward()
-        optimizer.step()
-        return loss.item()
+    def loss():
+        return nn.functional.mse_loss(net(x.to(device)), target.to(device))
 
-    return stepping(step)
+    return stepping(peers.torch_training(loss, optimizer, compiled))
 
 
 def jax_step(size, devices):
@@ -76,7 +72,7 @@ def jax_step(size, devices):
     weights, *batch = problem(*size)
 
     def loss(weights, x, target):
-        for up, down in (weights[:2], weights[2:]):
+        for up, down in zip(weights[::2], weights[1::2], strict=True):
             x = jax.nn.relu(x @ up) @ down
         return ((x - target) ** 2).mean()
 
@@ -97,16 +93,24 @@ def main():
                 Contender(f"{ours}, no oneDNN", deuteron_step, plain, ranks=CORES),
                 Contender(f"{threaded}, no oneDNN", deuteron_step, plain),
                 Contender("PyTorch", torch_step, options),
+                Contender("PyTorch, compiled", torch_step, options | {"compiled": True}),
                 Contender(
                     "PyTorch DTensor", torch_step, options | {"tensor_parallel": True}, CORES
                 ),
                 Contender("JAX, 1 device", jax_step, options | {"devices": 1}),
                 Contender(f"JAX, {CORES} devices", jax_step, options | {"devices": CORES}),
+                *floors.RATES,
             ],
             rtol=5e-3,
         )
         seconds = {name: result.seconds for name, result in results.items()}
-        report_ratio("fastest peer / ours", fastest(results, "PyTorch", "JAX") / seconds[ours], 1.1)
+        share = floors.report_floor(results, ours, threaded)
+        speed = fastest(results, "PyTorch", "JAX") / seconds[ours]
+        report_ratio("fastest peer / ours", speed, at_least=1.3 if label == "small" else 1.25)
+        if label == "small":
+            report_ratio("DTensor / ours", seconds["PyTorch DTensor"] / seconds[ours], at_least=7)
+        else:
+            report_ratio("our rate / the Gemm peak", share, at_least=0.8)
         for suffix in ("", ", no oneDNN"):
             ratio = seconds[threaded + suffix] / seconds[ours + suffix]
             report_ratio(f"threads / ranks{suffix}", ratio, at_most=2)

@@ -26,7 +26,7 @@ if (_job := announced_job()) and _job.on_one_node:
 
 from mpi4py import MPI
 
-from distmat.comm.mpi_calls import mpi_calls
+from distmat.comm.mpi_calls import mpi_calls, pair_exchange
 from distmat.comm.watch import Watchdog
 
 
@@ -75,13 +75,18 @@ class MpiTransport:
 
     def _bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
         wait, enter = self._door(collective.comm, intent_of(collective, send, recv))
-        comm, calls = self._comms[collective.comm.members], mpi_calls(collective, send, recv)
+        comm, during = self._comms[collective.comm.members], self.watchdog.during
+        direct = pair_exchange(collective, send, recv)
+        calls, then = direct or (mpi_calls(collective, send, recv), None)
         starters = [partial(getattr(comm, f"I{name.lower()}"), *args) for name, args in calls]
-        during = self.watchdog.during
+
+        def finish(number: int, requests: list[MPI.Request]) -> None:
+            during(wait, number, partial(MPI.Request.Waitall, requests))
+            if then is not None:
+                then()
 
         def start(keep_alive: object = (send, recv)) -> Task:
-            number, requests = enter(), [begin() for begin in starters]
-            return partial(during, wait, number, partial(MPI.Request.Waitall, requests))
+            return partial(finish, enter(), [begin() for begin in starters])
 
         if len(calls) == 1 and calls[0].name not in ("Send", "Recv"):  # blocking calls are faster
             call = partial(getattr(comm, calls[0].name), *calls[0].arguments)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from mpi4py import MPI
 
-from distmat.comm.collective import Collective, pieces
+from distmat.comm.collective import Collective, Op, pieces
+from dnnlib.backend import Task
 from dnnlib.maps import REDUCTIONS, Reduction
 from dnnlib.placeholder import Array, address, is_gpu_array
 
@@ -65,6 +66,35 @@ def mpi_calls(c: Collective, send: Array, recv: Array) -> list[MpiCall]:
             return [MpiCall("Barrier", ())]
 
 
+def pair_exchange(c: Collective, send: Array, recv: Array) -> tuple[list[MpiCall], Task] | None:
+    """Between two ranks, a sum or a gather is one message each way, and local work after it.
+
+    That sends the same bytes as MPI's own collectives, in about half their time. Both ranks get
+    the same bits, since x + y = y + x. Each kind has its tag, so that a mismatch is not matched.
+    """
+    if c.comm.size != 2 or c.reduction not in (None, "sum") or is_gpu_array(recv):
+        return None
+    me, other = c.comm.rank, 1 - c.comm.rank
+    match c.op:
+        case "allreduce" | "reduce_scatter":
+            terms = pieces(send, c.send_counts) if c.send_counts else [send, send]
+            incoming = np.empty_like(recv) if np.may_share_memory(send, recv) else recv
+            outgoing, then = terms[other], partial(_add, terms[me], incoming, recv)
+        case "allgather":
+            places = pieces(recv, c.recv_counts)
+            outgoing, incoming, then = send, places[other], partial(np.copyto, places[me], send)
+        case _:
+            return None
+    tag = 1 + get_args(Op).index(c.op)
+    receives = _pairwise("Recv", [(other, incoming)], tag)
+    return receives + _pairwise("Send", [(other, outgoing)], tag), then
+
+
+@np.errstate(all="ignore")
+def _add(x: Array, y: Array, total: Array) -> None:
+    np.add(x, y, out=total)
+
+
 def _exchange(c: Collective, outgoing: Sequence[Array], incoming: Sequence[Array]) -> list[MpiCall]:
     """Each member starts with its own neighbour, so that they do not all call on rank 0 first."""
     peers = [(c.comm.rank + step) % c.comm.size for step in range(c.comm.size)]
@@ -72,8 +102,12 @@ def _exchange(c: Collective, outgoing: Sequence[Array], incoming: Sequence[Array
     return receives + _pairwise("Send", [(peer, outgoing[peer]) for peer in peers])
 
 
-def _pairwise(name: str, messages: Iterable[tuple[int | None, Array]]) -> list[MpiCall]:
-    return [MpiCall(name, (chunk, peer, 0)) for peer, array in messages for chunk in _chunks(array)]
+def _pairwise(
+    name: str, messages: Iterable[tuple[int | None, Array]], tag: int = 0
+) -> list[MpiCall]:
+    return [
+        MpiCall(name, (chunk, peer, tag)) for peer, array in messages for chunk in _chunks(array)
+    ]
 
 
 def _chunks(array: Array) -> list[list[Any]]:

@@ -2,7 +2,7 @@ import sys
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from distmat import CommunicationError, Grid, simulate, trace, world
 from distmat.comm.verdict import failing_together
@@ -44,16 +44,33 @@ def test_collectives_under_mpi(wait):
     check_collectives(world(), wait)
 
 
-@pytest.mark.ranks(4)
+@pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("wait", [True, False])
 def test_messages_beyond_the_chunk_size(wait, monkeypatch):
     monkeypatch.setattr("distmat.comm.mpi_calls.CHUNK_BYTES", 16)
     comm = world()
     check_collectives(comm, wait)
     comm.allreduce(total := np.arange(7.0) + comm.rank, wait=wait).wait()
-    assert_array_equal(total, 4 * np.arange(7) + 6)
-    comm.broadcast(told := np.arange(7) * comm.rank, 2, wait).wait()
-    assert_array_equal(told, 2 * np.arange(7))
+    assert_array_equal(total, comm.size * np.arange(7) + sum(range(comm.size)))
+    comm.broadcast(told := np.arange(7) * comm.rank, 1, wait).wait()
+    assert_array_equal(told, np.arange(7))
+
+
+@pytest.mark.ranks(2, 3)
+def test_sums_in_flight_together_give_every_rank_the_same_bits():
+    comm = world()
+    terms = np.random.default_rng(0).normal(size=(comm.size, 3, 50_000)).astype(np.float32)
+    terms[:, :, :2] = 3e38, np.nan
+    totals = np.empty_like(terms[0])
+    requests = [
+        comm.allreduce(*pair, wait=False) for pair in zip(terms[comm.rank], totals, strict=True)
+    ]
+    for request in reversed(requests):
+        request.wait()
+    assert_allclose(totals[:, 2:], terms[:, :, 2:].sum(axis=0, dtype=float), atol=1e-5)
+    assert_array_equal(totals[:, :2], [[np.inf, np.nan]] * 3)
+    for theirs in comm.allgather_object(totals):
+        assert_array_equal(theirs, totals)
 
 
 def test_a_simulated_ranks_communicator_serves_that_rank_alone():

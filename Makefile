@@ -1,6 +1,7 @@
 # Every target first makes a virtual environment, and installs what it needs there.
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 CUDA ?= $(if $(findstring CUDA Version: 12,$(shell nvidia-smi 2>/dev/null)),cuda12,cuda13)
 
@@ -9,8 +10,11 @@ CUDA ?= $(if $(findstring CUDA Version: 12,$(shell nvidia-smi 2>/dev/null)),cuda
 run: $(VENV)/installed-base
 	$(BIN)/deuteron train -n 2
 
+# The tests start hundreds of processes, which must not each compile our source again.
+test test-peers test-cuda: export PYTHONDONTWRITEBYTECODE =
+
 test: $(VENV)/installed-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
 test-peers: $(VENV)/installed-test $(VENV)/installed-peers
 	$(BIN)/pytest tests/peers

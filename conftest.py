@@ -1,5 +1,6 @@
 """Settings and fixtures for the whole suite. The `ranks` mark comes from Deuteron's own plugin."""
 
+import gc
 import os
 
 import numpy as np
@@ -10,6 +11,9 @@ import dnnlib
 
 if not os.environ.get("DEUTERON_TESTS_GPU"):  # `python -m tests.gpu` sets it
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+# The collector would spend a sixth of the suite's time on scanning modules and recordings.
+gc.set_threshold(50_000, 20, 20)
 
 pytest.register_assert_rewrite("tests.support")
 

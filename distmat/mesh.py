@@ -28,7 +28,7 @@ class Mesh:
     ranks: tuple[int, ...]
 
     def size(self, dims: Iterable[str]) -> int:
-        return math.prod(self._extents[dim] for dim in dims)
+        return math.prod(map(self._extents.__getitem__, dims))
 
     def index(self, rank: int, dims: Dims) -> int:
         """Where `rank` stands among the ranks that differ from it only along `dims`."""

@@ -9,12 +9,14 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from dnnlib.operations import BOOL, FLOAT, INT, OPERATIONS, Kind
 
+Kinds: TypeAlias = tuple[Kind, ...]
 Value: TypeAlias = "Expr | complex"
 Function: TypeAlias = Callable[..., Any]
 """Maps one `Expr` per operand to a value, or to a tuple with one value per output."""
@@ -117,14 +119,19 @@ class Formula:
             values.append(Expr(op, *(values[arg] for arg in args)))
         return [values[result] for result in self.results]
 
-    def kinds(self, operand_kinds: Sequence[Kind]) -> tuple[list[Kind], list[tuple[Kind, ...]]]:
+    def kinds(self, operand_kinds: Sequence[Kind]) -> tuple[Kinds, tuple[Kinds, ...]]:
         """The kind of every value, and the kinds each step converts its arguments to."""
-        values, conversions = list(operand_kinds), []
-        for op, args in self.steps:
-            converted, result = OPERATIONS[op].kinds([values[arg] for arg in args])
-            conversions.append(converted)
-            values.append(result)
-        return values, conversions
+        return _kinds(self, tuple(operand_kinds))
+
+
+@lru_cache(maxsize=4096)
+def _kinds(formula: Formula, operand_kinds: Kinds) -> tuple[Kinds, tuple[Kinds, ...]]:
+    values, conversions = list(operand_kinds), []
+    for op, args in formula.steps:
+        converted, result = OPERATIONS[op].kinds([values[arg] for arg in args])
+        conversions.append(converted)
+        values.append(result)
+    return tuple(values), tuple(conversions)
 
 
 def trace(function: Function, operands: Sequence[Any]) -> tuple[Formula, tuple[Any, ...]]:
@@ -156,31 +163,32 @@ def linearize(results: Sequence[Value], leaves: dict[int, Any]) -> tuple[Formula
         operands.append(_constant(value))
         return len(operands) - 1
 
-    stack = [result for result in reversed(results) if isinstance(result, Expr)]
+    # Depth first, without recursion. A node is met on the way down, and again on the way up.
+    stack = [(result, False) for result in reversed(results)]
     while stack:
-        node = stack[-1]
-        pending = [arg for arg in node.args if isinstance(arg, Expr) and id(arg) not in numbered]
-        if pending:
-            stack.extend(reversed(pending))
-            continue
-        if id(stack.pop()) in numbered:
+        node, has_arguments = stack.pop()
+        if not isinstance(node, Expr) or id(node) in numbered:
             continue
         if node.op == "operand":
             numbered[id(node)] = len(operands)
             operands.append(leaves[id(node)])
-        else:
+        elif has_arguments:
             step = (node.op, tuple(map(number, node.args)))
             numbered[id(node)] = steps.setdefault(step, -1 - len(steps))
+        else:
+            stack.append((node, True))
+            stack += [(arg, False) for arg in node.args[::-1]]
     outputs = [number(result) for result in results]
 
-    def final(indices: Sequence[int]) -> tuple[int, ...]:
-        return tuple(index if index >= 0 else len(operands) - 1 - index for index in indices)
-
-    ordered = tuple((op, final(args)) for op, args in steps)
-    return Formula(len(operands), ordered, final(outputs)), tuple(operands)
+    arity = len(operands)
+    final = [*range(arity), *reversed(range(arity, arity + len(steps)))].__getitem__
+    ordered = tuple((op, tuple(map(final, args))) for op, args in steps)
+    return Formula(arity, ordered, tuple(map(final, outputs))), tuple(operands)
 
 
 def _constant(value: object) -> Any:
+    if type(value) in (float, int):
+        return value
     if isinstance(value, np.generic):
         value = value.item()
     if not isinstance(value, numbers.Complex):

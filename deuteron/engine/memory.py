@@ -11,6 +11,7 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,6 +90,11 @@ def node_memory() -> int:
             if (limit := int(parse_bytes(text))) > 0:
                 return limit
         raise ValueError(f"{LIMIT_VARIABLE} must be a size, such as 16GiB, not {text!r}")
+    return _system_limit()
+
+
+@cache
+def _system_limit() -> int:
     return min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_group_limits(), 2**62)
 
 

@@ -101,7 +101,8 @@ def mutated(value, rng):
     return rng.choice([None, -1, 0, 1, 7, 10**9, 2**61, 10**30, 0.5, "", "../x", [], {}, [[1]]])
 
 
-def test_fuzzed_manifests_with_a_right_checksum_give_clear_errors_only(latest):
+def test_fuzzed_manifests_with_a_right_checksum_give_clear_errors_only(latest, monkeypatch):
+    monkeypatch.setenv("DEUTERON_MEMORY_LIMIT", "256MiB")  # whatever this machine has
     whole, rng, messages = (latest / "manifest.json").read_text(), random.Random(0), []
     for _ in range(120):
         content = mutated(json.loads(whole), rng)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -16,13 +17,15 @@ pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
 @pytest.fixture
 def nothing_left_behind(tmp_path):
-    before = jobs.shared_memory_files()
+    def leftovers():
+        return [*jobs.processes_mentioning(tmp_path), *(jobs.abandoned_shared_memory() - before)]
+
+    before = set(Path("/dev/shm").iterdir())
     yield
     deadline = time.monotonic() + 5
-    while jobs.processes_mentioning(tmp_path) and time.monotonic() < deadline:
+    while (found := leftovers()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert not jobs.processes_mentioning(tmp_path)
-    assert jobs.shared_memory_files() <= before
+    assert not found
 
 
 FAILURES = {

@@ -41,5 +41,11 @@ def processes_mentioning(text):
     return found
 
 
-def shared_memory_files():
-    return set(Path("/dev/shm").iterdir())
+def abandoned_shared_memory():
+    """The files there that no process has mapped. Other tests' jobs may be running."""
+    files = set(Path("/dev/shm").iterdir())
+    for path in Path("/proc").glob("[0-9]*/maps"):
+        with contextlib.suppress(OSError):
+            mappings = path.read_text()
+            files = {file for file in files if str(file) not in mappings}
+    return files

@@ -8,12 +8,19 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dnnlib
+from dnnlib.threads import usable_cores
 
 if not os.environ.get("DEUTERON_TESTS_GPU"):  # `python -m tests.gpu` sets it
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# Ranks spin while they wait, so each of pytest-xdist's processes keeps to its own cores.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and len(usable_cores()) > 1:
+    cores, count = sorted(usable_cores()), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    dnnlib.set_num_threads(2)  # so that kernels still run on a team
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % len(cores) :: count])
+
 # The collector would spend a sixth of the suite's time on scanning modules and recordings.
-gc.set_threshold(50_000, 20, 20)
+gc.set_threshold(200_000, 20, 20)
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -25,6 +32,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(params=[] if os.environ.get("DEUTERON_TESTS_GPU") else dnnlib.available_backends())

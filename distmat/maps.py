@@ -12,10 +12,9 @@ from distmat.distribution import CIRC, MD, STAR, VC, Pair
 from distmat.elemental import ElementalMatrix, require_summed, require_writable
 from distmat.redistribution import Matrix, read_proxy, require_one_grid
 from dnnlib.expression import Function, trace
-from dnnlib.maps import Reduction, neutral_element, reduction_dtype
+from dnnlib.maps import Reduction, copied, neutral_element, reduction_dtype
 from dnnlib.memory import overlap, same_view
 from dnnlib.placeholder import Array
-from dnnlib.sync import device_of
 
 
 def entrywise_map(
@@ -139,6 +138,4 @@ def _apart_from(targets: Sequence[Array], operand: Any) -> Any:
         return operand
     if not any(overlap(operand, t) and not same_view(operand, t) for t in targets):
         return operand
-    duplicate = dnnlib.empty(operand.shape, operand.dtype, device=device_of(operand))
-    dnnlib.copy(operand, duplicate)
-    return duplicate
+    return copied(operand)

@@ -10,6 +10,7 @@ from distmat.distribution import MC, MR, STAR, VC, Pair, cross_dims
 from distmat.elemental import ElementalMatrix, require_summed, require_writable
 from distmat.moves import Steps, complete, started, transfer
 from distmat.planner import plan
+from dnnlib.maps import copied
 from dnnlib.memory import overlap, to_device
 
 Matrix = TypeVar("Matrix", bound=ElementalMatrix)
@@ -45,8 +46,7 @@ def _steps(source: ElementalMatrix, target: ElementalMatrix, wait: bool) -> Step
     follow_source(source, target)
     target.resize(*source.shape)
     if overlap(entries, target.local):
-        entries = dnnlib.empty(entries.shape, entries.dtype)
-        dnnlib.copy(source.local, entries)
+        entries = copied(entries)
     layouts = source_layout, target.layout
     yield from transfer(source.grid.comm, source.shape, layouts, entries, target.local, wait)
 

@@ -35,6 +35,7 @@ from distmat.mesh import Dims, dims_name
 from distmat.moves import start_adding_back, started, transfer
 from distmat.planner import Route, plan
 from dnnlib.backend import Backend, current_backend
+from dnnlib.maps import copied
 from dnnlib.memory import assign, overlap, symbolic, to_device, to_host
 from dnnlib.placeholder import Array
 
@@ -279,7 +280,7 @@ def start_shuffle(source: DistTensor, target: DistTensor, wait: bool = False) ->
         raise ValueError(f"cannot copy {source} into {target}; they need one shape and one Grid")
     entries = to_device(source.interior, target.backend.device)
     if source is not target and overlap(entries, target.local):
-        dnnlib.copy(entries, entries := dnnlib.empty(entries.shape, entries.dtype, "C"))
+        entries = copied(entries, "C")
     layouts, arrays = (source.layout.bare.T, target.layout.T), (entries.T, target.local.T)
     return started(transfer(source.grid.comm, source.shape[::-1], layouts, *arrays, wait))
 

@@ -20,6 +20,7 @@ from numpy.typing import DTypeLike
 from dnnlib.descriptor import TensorDescriptor
 from dnnlib.memory import default_device, to_device
 from dnnlib.placeholder import is_gpu_array
+from dnnlib.recording.tape import without_collection
 from dnnlib.sync import device_of
 
 if TYPE_CHECKING:
@@ -117,7 +118,8 @@ def _load(name: str) -> Backend | BackendUnavailable:
     try:
         if name not in _MODULES:
             return _load_registered(name)
-        backend: Backend = importlib.import_module(_MODULES[name]).load()
+        with without_collection():
+            backend: Backend = importlib.import_module(_MODULES[name]).load()
     except BackendUnavailable as reason:
         return reason
     return backend

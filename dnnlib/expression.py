@@ -146,7 +146,7 @@ def trace(function: Function, operands: Sequence[Any]) -> tuple[Formula, tuple[A
             f"the entry-wise function cannot be traced on {len(leaves)} operand(s): {error}. It "
             "must take one entry of each, and compute with operators and the functions of `fn`"
         ) from error
-    if not isinstance(results, tuple | list):
+    if not isinstance(results, (tuple, list)):
         results = [results]
     return linearize(results, {id(leaf): x for leaf, x in zip(leaves, operands, strict=True)})
 
@@ -201,7 +201,7 @@ def _constant(value: object) -> Any:
 
 def kind_of(operand: Any) -> Kind:
     """Formulas know three kinds of value; floats of any width are one kind."""
-    if isinstance(operand, bool | int):
+    if isinstance(operand, int):
         return BOOL if isinstance(operand, bool) else INT if abs(operand) < 2**63 else FLOAT
     code = operand.dtype.kind if hasattr(operand, "dtype") else "f"
     return BOOL if code == "b" else INT if code in "iu" else FLOAT

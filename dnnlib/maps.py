@@ -24,6 +24,7 @@ MOST_LANES = 4
 
 _LONG_SUM = 4096  # terms
 _WORTH_INTERLEAVING = 2048  # entries
+_NUMBER = int, float, complex, np.number, np.bool_
 _IDENTITY = Formula(1, (), (0,))
 
 
@@ -39,7 +40,7 @@ def entrywise(
     NumPy. An output may be one of the operands, but may not overlap an array in any other way.
     Floats are computed in the widest precision among the arrays, and integers as int64.
     """
-    outputs = tuple(out) if isinstance(out, tuple | list) else (out,)
+    outputs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
     _check(operands, outputs)
     formula, used = trace(function, operands)
     if len(formula.results) != len(outputs):
@@ -85,6 +86,12 @@ def copy(source: Array, target: Array, backend: str | Backend | None = None) -> 
     """target = source, whatever their strides and dtypes."""
     _check((source,), (target,))
     map_kernel(_IDENTITY, (source,), (target,), backend=backend)
+
+
+def copied(source: Array, order: Literal["C", "F"] = "F") -> Array:
+    """A contiguous copy, on the same device."""
+    copy(source, target := empty(source.shape, source.dtype, order, device_of(source)))
+    return target
 
 
 def copy_pieces(pairs: Iterable[tuple[Array, Array]]) -> None:
@@ -194,7 +201,7 @@ def _check(operands: Sequence[Any], outputs: Sequence[Array]) -> None:
     shape = outputs[0].shape
     arrays = [x for x in operands if is_array(x)]
     for x in operands:
-        if not (is_array(x) or isinstance(x, int | float | complex | np.number | np.bool_)):
+        if not (is_array(x) or isinstance(x, _NUMBER)):
             raise TypeError(f"an operand must be a local array or a number, not {type(x).__name__}")
     for x in arrays:
         if not _broadcasts(x.shape, shape):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeAlias
 
@@ -18,7 +18,7 @@ Array: TypeAlias = Any
 _NOWHERE = 1 << 20
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """A run of bytes that placeholders are views of.
 
@@ -31,9 +31,12 @@ class Buffer:
     device: str = "cpu"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Placeholder:
-    """An array's geometry without its values. It can be sliced, transposed and reshaped."""
+    """An array's geometry without its values. It can be sliced, transposed and reshaped.
+
+    It never changes. It is not `frozen` only because a recording makes millions, at half the speed.
+    """
 
     buffer: Buffer
     dtype: np.dtype[Any]
@@ -54,13 +57,13 @@ class Placeholder:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    @cached_property
+    @property
     def flags(self) -> Any:
-        return self._phantom().flags
+        return _standing_in(self.dtype, self.shape, self.strides, self.writeable).flags
 
     @property
     def T(self) -> Placeholder:
-        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+        return self._with(self.shape[::-1], self.strides[::-1], self.offset)
 
     def transpose(self, *axes: Any) -> Placeholder:
         return self._view(lambda array: array.transpose(*axes))
@@ -75,7 +78,7 @@ class Placeholder:
         # A trailing ellipsis makes NumPy return a view even of a single entry.
         return self._view(lambda array: array[parts if ... in parts else (*parts, ...)])
 
-    @cached_property
+    @property
     def geometry(self) -> tuple[Any, ...]:
         """Equal for two placeholders that order their entries alike in memory."""
         steps = [stride for stride, n in zip(self.strides, self.shape, strict=True) if n > 1]
@@ -93,18 +96,24 @@ class Placeholder:
     def overlaps(self, other: Placeholder) -> bool:
         return self.buffer is other.buffer and np.shares_memory(self._phantom(), other._phantom())
 
+    def moved(self, buffer: Buffer, offset: int) -> Placeholder:
+        return Placeholder(buffer, self.dtype, self.shape, self.strides, offset, self.writeable)
+
+    def _with(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Placeholder:
+        return Placeholder(self.buffer, self.dtype, shape, strides, offset, self.writeable)
+
     def _phantom(self) -> Array:
         return phantom(self, _NOWHERE + self.offset, self.writeable)
 
     def _view(self, take: Callable[[Array], Array]) -> Placeholder:
         """Let NumPy do the view arithmetic, without a phantom ever standing in a traceback."""
         try:
-            shape, strides, moved = _measure_view(self._phantom(), take)
+            shape, strides, moved = _measure_view(self, take)
         except (ValueError, IndexError, TypeError) as error:
             message = f"cannot take this view of an array of shape {self.shape}: {error}"
             failure = type(error)(message) if type(error) is IndexError else ValueError(message)
         else:
-            return replace(self, shape=shape, strides=strides, offset=self.offset + moved)
+            return self._with(shape, strides, self.offset + moved)
         raise failure
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -124,11 +133,18 @@ class Placeholder:
         return f"Placeholder({self.dtype}, shape={self.shape})"
 
 
+@lru_cache(maxsize=4096)
+def _standing_in(
+    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], writeable: bool = False
+) -> Array:
+    return phantom(SimpleNamespace(dtype=dtype, shape=shape, strides=strides), _NOWHERE, writeable)
+
+
 def _measure_view(
-    base: Array, take: Callable[[Array], Array]
+    array: Placeholder, take: Callable[[Array], Array]
 ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    view = take(base)
-    return view.shape, view.strides, address(view) - address(base) if view.size else 0
+    view = take(_standing_in(array.dtype, array.shape, array.strides))
+    return view.shape, view.strides, address(view) - _NOWHERE if view.size else 0
 
 
 def phantom(array: Array, start: int, writeable: bool = False) -> Array:
@@ -144,7 +160,7 @@ def address(array: Array) -> int:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray | Placeholder) or is_gpu_array(value)
+    return isinstance(value, (Placeholder, np.ndarray)) or is_gpu_array(value)
 
 
 def is_gpu_array(value: object) -> bool:

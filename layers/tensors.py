@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import dnnlib
 from distmat import DistMatrix, DistTensor
 from distmat.generic import Distributed
+from dnnlib.maps import copied
 from dnnlib.placeholder import Array
 from layers.layer import Dims, Layer, Matrices
 
@@ -71,15 +72,10 @@ def counters(seed: Any, stream: Any, step: Any, sample: Any, *terms: Any) -> tup
     return seed, stream, step, sample, sum(terms[1:], terms[0])
 
 
-def packed_copy(array: Array) -> Array:
-    dnnlib.copy(array, packed := dnnlib.empty(array.shape, array.dtype, "C"))
-    return packed
-
-
 def block_of(whole: Array, where: tuple[slice, ...]) -> Array:
     """The part of some weights that goes with a rank's block, packed unless it is all of them."""
     part = whole[where]
-    return part if part.size == whole.size or part.flags.c_contiguous else packed_copy(part)
+    return part if part.size == whole.size or part.flags.c_contiguous else copied(part, "C")
 
 
 @contextlib.contextmanager

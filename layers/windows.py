@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dnnlib.window import Window
+from layers.dims import require_dims
 from layers.layer import Dims
-from layers.whole_samples import require_dims
 
 
 def spatial_extents(dims: Dims, num_dims: int | None) -> Dims:

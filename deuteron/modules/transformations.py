@@ -11,8 +11,8 @@ import numpy as np
 
 from deuteron.modules.building import Builder, constant
 from layers import Layer
+from layers.dims import checked_axis
 from layers.layer import Dims
-from layers.whole_samples import checked_axis
 from operators.arguments import checked_count
 
 _new = Builder()

@@ -20,6 +20,8 @@ import llvmlite.binding as llvm
 import numba
 from numba.core.compiler_lock import global_compiler_lock
 
+from dnnlib.recording.tape import without_collection
+
 _PRELUDE = """\
 import math
 import numpy as np
@@ -104,12 +106,10 @@ def _compile(module: types.ModuleType, source: str, file: str, cached: bool) -> 
     exec(compile(source, file, "exec"), module.__dict__)
     signature = numba.void(numba.types.CPointer(numba.int64))
     # Numba has no setting for this, so LLVM's own is changed, while no other thread compiles.
-    with global_compiler_lock:
+    with global_compiler_lock, without_collection():
         llvm.set_option("", f"-force-vector-interleave={module.interleave}")
-        users_cache, numba.config.CACHE_DIR = (
-            numba.config.CACHE_DIR,
-            "",
-        )  # ours is beside the source
+        users_cache = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = ""  # ours is beside the source
         try:
             return numba.cfunc(signature, cache=cached, error_model="numpy")(module.body)
         finally:

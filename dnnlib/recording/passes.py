@@ -16,7 +16,7 @@ from dnnlib.placeholder import Buffer, Placeholder
 from dnnlib.recording.tape import Call
 
 
-@dataclass
+@dataclass(slots=True)
 class Lifetime:
     """The positions of the first and last calls that touch a buffer, and of those that write."""
 
@@ -28,15 +28,17 @@ class Lifetime:
 def lifetimes(calls: Sequence[Call], keep: Iterable[Placeholder]) -> dict[Buffer, Lifetime]:
     """Kept buffers and those with storage live past the last call."""
     table: dict[Buffer, Lifetime] = defaultdict(Lifetime)
+    end = len(calls)
     for position, call in enumerate(calls):
         for array in call.arrays():
             life = table[array.buffer]
-            life.first = min(life.first, position)
-            life.last = position if array.buffer.storage is None else len(calls)
+            if life.last < 0:
+                life.first = position
+            life.last = position if array.buffer.storage is None else end
         for array in call.written():
             table[array.buffer].writes.append(position)
     for array in keep:
-        table[array.buffer].last = len(calls)
+        table[array.buffer].last = end
     return table
 
 
@@ -47,7 +49,7 @@ class Aliases:
         self._homes: dict[Buffer, Placeholder] = {}
 
     def merge(self, guest: Placeholder, host: Placeholder, table: dict[Buffer, Lifetime]) -> None:
-        self._homes[guest.buffer] = replace(host, offset=host.offset - guest.offset)
+        self._homes[guest.buffer] = host.moved(host.buffer, host.offset - guest.offset)
         table[host.buffer].last = max(table[host.buffer].last, table[guest.buffer].last)
 
     def apply(self, call: Call) -> Call:
@@ -56,7 +58,7 @@ class Aliases:
 
     def resolve(self, array: Placeholder) -> Placeholder:
         while (home := self._homes.get(array.buffer)) is not None:
-            array = replace(array, buffer=home.buffer, offset=home.offset + array.offset)
+            array = array.moved(home.buffer, home.offset + array.offset)
         return array
 
 

@@ -13,7 +13,7 @@ from dnnlib.recording import passes
 from dnnlib.recording.fusion import fuse_entrywise
 from dnnlib.recording.ordering import move_channels_last
 from dnnlib.recording.placement import Arena, place
-from dnnlib.recording.tape import Recording
+from dnnlib.recording.tape import Recording, converted
 from dnnlib.sync import get_sync_info
 
 
@@ -57,7 +57,7 @@ class Program:
         self._plan, self.calls, self.nbytes = plan, plan.calls, plan.nbytes
         self._memory = (arena or Arena()).reserve(self.nbytes, plan.device)
         self._tasks = [
-            call.kernel.prepare(call.with_arrays(self.array).arguments, call.backend)
+            call.kernel.prepare(converted(call.arguments, self.array), call.backend)
             for call in self.calls
         ]
 

@@ -6,8 +6,7 @@ import contextlib
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -35,7 +34,7 @@ def active_recording() -> Recording | None:
     return _active.get()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     """One use of a kernel. An argument is an array, a tuple of them, or any other value."""
 
@@ -44,24 +43,29 @@ class Call:
     backend: Backend
     label: str
     regions: Path = ()
+    _arrays: list[Placeholder] = field(init=False, repr=False)
+    _written: list[Placeholder] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        """Every pass asks for these, several times."""
+        arguments, writes = self.arguments, self.kernel.writes
+        self._arrays = _placeholders(arguments.values())
+        self._written = _placeholders([arguments[name] for name in arguments if name in writes])
 
     def arrays(self) -> list[Placeholder]:
-        return self._arrays[0]
+        return self._arrays
 
     def written(self) -> list[Placeholder]:
-        return self._arrays[1]
-
-    @cached_property
-    def _arrays(self) -> tuple[list[Placeholder], list[Placeholder]]:
-        """Every pass asks for these, several times."""
-        outputs = [value for name, value in self.arguments.items() if name in self.kernel.writes]
-        return _placeholders(self.arguments.values()), _placeholders(outputs)
+        return self._written
 
     def with_arrays(self, convert: Callable[[Array], Array]) -> Call:
         """The same call, with each array replaced by `convert(array)`."""
-
-        arguments = {name: _converted(value, convert) for name, value in self.arguments.items()}
+        arguments = converted(self.arguments, convert)
         return Call(self.kernel, arguments, self.backend, self.label, self.regions)
+
+
+def converted(arguments: dict[str, Any], convert: Callable[[Array], Array]) -> dict[str, Any]:
+    return {name: _converted(value, convert) for name, value in arguments.items()}
 
 
 def _converted(value: Any, convert: Callable[[Array], Array]) -> Any:
@@ -96,6 +100,7 @@ class Recording:
         self.calls: list[Call] = []
         self.remarks: list[Remark] = []
         self._adopted: dict[int, Buffer] = {}
+        self._views: dict[int, tuple[Array, Placeholder]] = {}  # kept alive, so ids stay theirs
 
     def __enter__(self) -> Recording:
         self._tokens = _active.set(self), open_regions.set(()), active_profile.set(None)
@@ -107,13 +112,18 @@ class Recording:
         active_profile.reset(self._tokens[2])
 
     def note(self, kernel: Kernel, arguments: dict[str, Any], backend: Backend) -> None:
-        call = Call(kernel, arguments, backend, _label.get(), open_regions.get() or ())
-        self.calls.append(call.with_arrays(self.adopt))
+        arguments = converted(arguments, self.adopt)
+        self.calls.append(Call(kernel, arguments, backend, _label.get(), open_regions.get() or ()))
 
     def adopt(self, array: Array) -> Placeholder:
         """The placeholder of a real array. Views of one allocation get one buffer."""
         if isinstance(array, Placeholder):
             return array
+        if id(array) not in self._views:
+            self._views[id(array)] = array, self._placeholder_of(array)
+        return self._views[id(array)][1]
+
+    def _placeholder_of(self, array: Array) -> Placeholder:
         owner, storage = _allocation(array)
         if id(owner) not in self._adopted:
             device = "gpu" if is_gpu_array(array) else "cpu"
@@ -159,7 +169,7 @@ def labelled(label: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """Recording makes many objects that all stay alive, which the collector would scan in vain."""
+    """Recording and loading make many objects that stay alive, which would be scanned in vain."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 
 from distmat import DistTensor
 from dnnlib import softmax
+from layers.dims import checked_axis
 from layers.layer import Dims, Layer, Matrices
 from layers.tensors import as_tensors
-from layers.whole_samples import checked_axis
 
 
 class _SoftmaxBase(Layer):

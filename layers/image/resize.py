@@ -6,8 +6,9 @@ import numpy as np
 
 import dnnlib
 from dnnlib.placeholder import Array
+from layers.dims import require_dims
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer, require_dims
+from layers.whole_samples import WholeSampleLayer
 
 
 class BilinearResize(WholeSampleLayer):

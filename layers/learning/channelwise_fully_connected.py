@@ -10,11 +10,11 @@ from distmat import DistTensor, copy
 from distmat.blocking import axis_names
 from distmat.layout import Layout
 from dnnlib.placeholder import Array
+from layers.dims import require_dims
 from layers.initializers import HeNormalInitializer
 from layers.layer import Dims, Form
 from layers.strategy import REPLICA, Blocked, split_matrix, within_sample
 from layers.tensors import TensorLayer
-from layers.whole_samples import require_dims
 from operators.arguments import Ints
 
 

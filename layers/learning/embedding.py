@@ -16,12 +16,12 @@ from distmat.layout import WHOLE, Layout, as_slices
 from dnnlib import fn
 from dnnlib.lookup import gather, scatter, scatter_add
 from dnnlib.placeholder import Array
+from layers.dims import require_dims
 from layers.initializers import NormalInitializer
 from layers.layer import Dims, Form
 from layers.strategy import REPLICA, Blocked, split_matrix, within_sample
 from layers.tensors import TensorLayer, writing_block
 from layers.weights import Spread
-from layers.whole_samples import require_dims
 
 
 class _BaseEmbedding(TensorLayer):

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import dnnlib
 from dnnlib import fn
+from dnnlib.maps import copied
 from dnnlib.placeholder import Array
+from layers.dims import require_dims
 from layers.initializers import UniformInitializer
 from layers.layer import Dims
-from layers.tensors import packed_copy
 from layers.weights import WeightsProxy
-from layers.whole_samples import WholeSampleLayer, require_dims
+from layers.whole_samples import WholeSampleLayer
 
 
 class _Affine(NamedTuple):
@@ -75,7 +76,7 @@ class GRU(WholeSampleLayer):
 
     def forward(self, sequence: Array, first: Array, y: Array) -> None:
         count, steps, size = y.shape
-        x = packed_copy(sequence.transpose(1, 0, 2))
+        x = copied(sequence.transpose(1, 0, 2), "C")
         self.saved = []
         for k, (from_x, from_h) in enumerate(self.cells):
             a, c = (dnnlib.empty((steps, count, 3 * size), self.dtype, "C") for _ in range(2))

@@ -9,10 +9,10 @@ from typing import Any
 from distmat import DistTensor, copy, entrywise_map, partial_sums
 from dnnlib import fn
 from layers.activations.softmax import LogSoftmax, Softmax
+from layers.dims import require_dims
 from layers.layer import Dims, Layer, Matrices
 from layers.loss.loss import ClassLoss
 from layers.tensors import as_tensor
-from layers.whole_samples import require_dims
 
 
 class CrossEntropy(ClassLoss):

@@ -12,10 +12,10 @@ from distmat import copy, entrywise_map, partial_sums, reduce
 from distmat.blocking import axis_names
 from distmat.checks import require_none
 from dnnlib import fn
+from layers.dims import require_dims
 from layers.layer import Dims, Form, Layer, Matrices
 from layers.strategy import REPLICA, Blocked
 from layers.tensors import as_tensor
-from layers.whole_samples import require_dims
 
 
 class SoftmaxCrossEntropy(Layer):

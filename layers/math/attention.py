@@ -8,10 +8,10 @@ from typing import Any
 import dnnlib
 from distmat import DistTensor
 from dnnlib import attention
+from layers.dims import require_dims
 from layers.layer import Dims
 from layers.strategy import within_sample
 from layers.tensors import TensorLayer
-from layers.whole_samples import require_dims
 
 
 class Attention(TensorLayer):

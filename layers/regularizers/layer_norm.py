@@ -10,12 +10,12 @@ from dataclasses import replace
 from distmat import DistTensor
 from distmat.layout import as_slices
 from dnnlib.placeholder import Array
+from layers.dims import checked_axis
 from layers.initializers import ConstantInitializer
 from layers.layer import Dims, Layer, Matrices
 from layers.regularizers.layer_normalization import LayerNormalization
 from layers.tensors import as_tensors, block_of, writing_block
 from layers.weights import WeightsProxy
-from layers.whole_samples import checked_axis
 
 
 class _Normalization(Layer):

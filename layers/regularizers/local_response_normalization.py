@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dnnlib
 from dnnlib import fn
+from dnnlib.maps import copied
 from dnnlib.placeholder import Array
 from layers.layer import Dims
-from layers.tensors import packed_copy
 from layers.whole_samples import WholeSampleLayer
 
 
@@ -44,7 +44,7 @@ class LocalResponseNormalization(WholeSampleLayer):
         )
 
     def _window_sums(self, terms: Array) -> Array:
-        sums = packed_copy(terms)
+        sums = copied(terms, "C")
         for shift in range(1, min(self.window_width // 2 + 1, terms.shape[1])):
             low, high = slice(None, -shift), slice(shift, None)
             for target, source in ((low, high), (high, low)):

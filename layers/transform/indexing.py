@@ -12,8 +12,9 @@ from distmat.checks import require_none
 from dnnlib import fn
 from dnnlib.lookup import as_column, gather, scatter
 from dnnlib.placeholder import Array
+from layers.dims import checked_axis, require_dims
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer, checked_axis, require_dims
+from layers.whole_samples import WholeSampleLayer
 from operators.arguments import Ints
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from distmat import entrywise_map
 from distmat.checks import require_none
 from dnnlib import fn
+from layers.dims import require_dims
 from layers.layer import Dims, Layer, Matrices
-from layers.whole_samples import require_dims
 
 
 class OneHot(Layer):

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import dnnlib
 from distmat import DistMatrix, DistTensor, copy
+from layers.dims import checked_axis
 from layers.layer import Dims, Layer, Matrices
 from layers.tensors import as_tensor
-from layers.whole_samples import checked_axis
 from operators.arguments import Ints
 
 

@@ -12,9 +12,10 @@ from distmat.stencil import Stencil, Tile
 from dnnlib import pooling
 from dnnlib.placeholder import Array
 from dnnlib.window import Window
+from layers.dims import require_dims
 from layers.layer import Dims, Layer
 from layers.tensors import TensorLayer
-from layers.whole_samples import WholeSampleLayer, require_dims
+from layers.whole_samples import WholeSampleLayer
 from layers.windows import per_axis, slid_over, spatial_extents
 from operators.arguments import Ints
 

@@ -11,8 +11,9 @@ import numpy as np
 import dnnlib
 from dnnlib.lookup import as_column, gather, scatter
 from dnnlib.placeholder import Array
+from layers.dims import require_dims
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer, require_dims
+from layers.whole_samples import WholeSampleLayer
 
 
 class Sort(WholeSampleLayer):

@@ -13,9 +13,10 @@ from distmat import DistTensor, copy, entrywise_map, partial_sums, reduce
 from distmat.layout import WHOLE
 from dnnlib import fn
 from dnnlib.placeholder import Array
+from layers.dims import checked_axis
 from layers.layer import Dims, Layer, Matrices
 from layers.tensors import TensorLayer
-from layers.whole_samples import WholeSampleLayer, checked_axis
+from layers.whole_samples import WholeSampleLayer
 from operators.arguments import Ints
 
 _SYNONYMS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}

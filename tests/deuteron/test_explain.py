@@ -3,6 +3,7 @@ import html.parser
 import json
 import math
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ from deuteron.models import gpt2
 from distmat import Grid, simulate, trace
 from distmat.comm.tracing import Event
 from distmat.grid import divisors
-from dnnlib import pool
 from tests.support import gpt2 as tiny
 from tests.support import jobs, mlp
 
@@ -64,11 +64,21 @@ def settings(batch):
     return len(batch["samples"]), {field: x.shape[1:] for field, x in batch.items()}, ADAM
 
 
-def array_bytes():
-    gc.collect()
-    pool.clear()
-    arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
-    return sum(block.size for block in tracemalloc.take_snapshot().filter_traces([arrays]).traces)
+def array_bytes(root):
+    """Of all NumPy memory that `root` keeps alive, without going through modules and classes."""
+    seen, pending, total = {}, [root], 0
+    while pending:
+        if id(x := pending.pop()) in seen or isinstance(x, types.ModuleType | type):
+            continue
+        seen[id(x)] = x
+        if isinstance(x, np.ndarray):
+            total += x.nbytes * x.flags.owndata
+            pending.append(x.base)
+        elif isinstance(x, types.FunctionType):
+            pending += [x.__closure__, x.__defaults__]
+        else:
+            pending += gc.get_referents(x)
+    return total
 
 
 @pytest.mark.parametrize("ranks", range(1, 7))
@@ -107,19 +117,12 @@ def test_the_planned_memory_is_what_the_ranks_allocate(name, ranks, tmp_path):
     def real(comm):
         model, batch = MODELS[name](ranks, tmp_path)
         plan = model.explain(*settings(batch), Grid.tall(comm), backend="numpy")
-        comm.barrier()
-        if comm.rank == 0:
-            tracemalloc.start()
-        comm.barrier()
         model.setup(*settings(batch), Grid.tall(comm), backend="numpy")
         model.train_step(batch)
         return plan.memory.total, model
 
-    try:
-        results = simulate(ranks, real)
-        allocated = array_bytes()
-    finally:
-        tracemalloc.stop()
+    results = simulate(ranks, real)
+    allocated = array_bytes(results)
     assert sum(planned for planned, _ in results) == pytest.approx(allocated, rel=0.1)
 
 

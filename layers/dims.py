@@ -1,0 +1,22 @@
+"""Checks on the dims of a sample, for a layer's `setup_dims`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from layers.layer import Dims
+
+
+def checked_axis(name: str, axis: int, dims: Sequence[int]) -> int:
+    """An axis of a sample, counted from 0 even if it was given from the end."""
+    if not -len(dims) <= axis < len(dims):
+        raise ValueError(
+            f"{name} must lie between {-len(dims)} and {len(dims) - 1} for the dims "
+            f"{list(dims)}, not {axis}"
+        )
+    return axis % len(dims)
+
+
+def require_dims(what: str, found: Dims, fits: bool, expected: str) -> None:
+    if not fits:
+        raise ValueError(f"{what} must have the dims {expected}, not {list(found)}; use a Reshape")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distmat.comm.launcher import LOCAL_TRANSPORTS, without_launcher
+from dnnlib.threads import usable_cores
 
 # A rank's output is a pipe even if the launcher's is a terminal, so the launcher sets this.
 _TERMINAL_VARIABLE = "DEUTERON_TERMINAL_COLUMNS"
@@ -35,14 +36,18 @@ def job_command(ranks: int, python_arguments: Sequence[str]) -> list[str]:
     return [*mpiexec(), "-n", str(ranks), sys.executable, *python_arguments]
 
 
-def job_environment() -> dict[str, str]:
-    """Ranks stay in shared memory, and iterate over sets of strings in the same order."""
-    return {**LOCAL_TRANSPORTS, "PYTHONHASHSEED": "0", **without_launcher(os.environ)}
+def job_environment(ranks: int = 1) -> dict[str, str]:
+    """Ranks stay in shared memory, and iterate over sets of strings in the same order.
+
+    If they outnumber the cores, those that wait doze, since spinning would hold up the others.
+    """
+    dozing = {"MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1"} if ranks > len(usable_cores()) else {}
+    return {**LOCAL_TRANSPORTS, **dozing, "PYTHONHASHSEED": "0", **without_launcher(os.environ)}
 
 
-def foreground_environment() -> dict[str, str]:
+def foreground_environment(ranks: int) -> dict[str, str]:
     """For a job whose output goes where this process's does."""
-    return job_environment() | {_TERMINAL_VARIABLE: str(terminal_columns())}
+    return job_environment(ranks) | {_TERMINAL_VARIABLE: str(terminal_columns())}
 
 
 def terminal_columns() -> int:

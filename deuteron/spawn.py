@@ -57,7 +57,8 @@ def on_new_ranks(count: int, task: Task, model: Model) -> Any:
         process = sys.path, compat.is_installed(), random.getstate(), np.random.get_state()
         pickling.dump(process, folder / "process")
         pickling.dump((task, sent), folder / "task")
-        status = _relay(job_command(count, ["-P", "-c", _RANK, name]))
+        command = job_command(count, ["-P", "-c", _RANK, name])
+        status = _relay(command, foreground_environment(count))
         if failures := sorted(folder.glob("error-*[0-9]")):
             raise pickling.load(failures[0])
         if status != 0:
@@ -125,14 +126,14 @@ class _Saved:
         model.session.loaded_from = self._loaded_from
 
 
-def _relay(command: list[str]) -> int:
+def _relay(command: list[str], environment: dict[str, str]) -> int:
     """Pass the job's output on to `sys.stdout`, which in a notebook is not the process's own."""
     options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
     if sys.stderr is not sys.__stderr__:
         options["stderr"] = subprocess.STDOUT
     sys.stdout.flush()
     with (
-        subprocess.Popen(command, env=foreground_environment(), **options) as job,
+        subprocess.Popen(command, env=environment, **options) as job,
         termination.deferred(job.terminate),
     ):
         assert job.stdout is not None

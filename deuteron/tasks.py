@@ -10,7 +10,8 @@ from typing import Any
 from numpy.typing import DTypeLike, NDArray
 
 import dnnlib
-from deuteron.data.split import Mode, Split, as_splits, dims_of, open_splits
+from deuteron.data.readers import open_splits
+from deuteron.data.split import Mode, Split, as_splits, dims_of
 from deuteron.engine import memory
 from deuteron.engine.handover import hand_over
 from deuteron.model import Model

@@ -15,7 +15,6 @@ from dnnlib.backend import (
     Backend,
     BackendUnavailable,
     available_backends,
-    backend_report,
     get_backend,
     using,
 )
@@ -34,7 +33,6 @@ __all__ = [
     "MultiSync",
     "SyncInfo",
     "available_backends",
-    "backend_report",
     "copy",
     "empty",
     "entrywise",

@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dnnlib.collector import without_collection
 from dnnlib.descriptor import TensorDescriptor
 from dnnlib.memory import default_device, to_device
 from dnnlib.placeholder import is_gpu_array
-from dnnlib.recording.tape import without_collection
 from dnnlib.sync import device_of
 
 if TYPE_CHECKING:

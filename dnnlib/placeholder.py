@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,13 @@ class Buffer:
     nbytes: int
     storage: Array | None = None
     device: str = "cpu"
+
+
+class Flags(NamedTuple):
+    c_contiguous: bool
+    f_contiguous: bool
+    aligned: bool
+    writeable: bool
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -58,8 +65,9 @@ class Placeholder:
         return self.size * self.dtype.itemsize
 
     @property
-    def flags(self) -> Any:
-        return _standing_in(self.dtype, self.shape, self.strides, self.writeable).flags
+    def flags(self) -> Flags:
+        flags = _standing_in(self.dtype, self.shape, self.strides).flags
+        return Flags(flags.c_contiguous, flags.f_contiguous, flags.aligned, self.writeable)
 
     @property
     def T(self) -> Placeholder:
@@ -134,10 +142,8 @@ class Placeholder:
 
 
 @lru_cache(maxsize=4096)
-def _standing_in(
-    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], writeable: bool = False
-) -> Array:
-    return phantom(SimpleNamespace(dtype=dtype, shape=shape, strides=strides), _NOWHERE, writeable)
+def _standing_in(dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    return phantom(SimpleNamespace(dtype=dtype, shape=shape, strides=strides), _NOWHERE)
 
 
 def _measure_view(

@@ -6,13 +6,13 @@ import zlib
 from pathlib import Path
 
 from deuteron.callbacks.callback import Callback, recorded_hooks
-from deuteron.files import read_at_most
 from deuteron.model import Model
 from deuteron.optimizers import Optimizer
 from deuteron.proto.files import MOST_BYTES, as_text, parsed_text
 from deuteron.proto.messages import LbannPB
 from deuteron.proto.reading import from_proto
 from deuteron.proto.writing import graph_message, to_proto
+from deuteron.reading import read_at_most
 from layers.naming import as_list
 
 FILE = "model.prototext"

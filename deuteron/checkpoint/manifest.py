@@ -13,7 +13,7 @@ import msgspec
 
 from deuteron.engine.progress import Progress
 from deuteron.engine.signature import Node
-from deuteron.files import check_nesting, read_at_most
+from deuteron.reading import check_nesting, read_at_most
 
 FORMAT_VERSION = 1
 FILE = "manifest.json"

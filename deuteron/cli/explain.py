@@ -11,7 +11,8 @@ from pathlib import Path
 from deuteron.cli.data_options import check_writable
 from deuteron.cli.experiment_options import add_experiment_arguments, experiment
 from deuteron.cli.job import check_grid, grid_shape, plain_errors, positive
-from deuteron.data.split import dims_of, open_splits
+from deuteron.data.readers import open_splits
+from deuteron.data.split import dims_of
 from deuteron.explanation import Estimate, Explanation, Machine, tables
 from deuteron.surroundings import UsersModules
 from deuteron.tasks import seed_for

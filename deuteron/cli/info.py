@@ -13,6 +13,7 @@ from deuteron.cli.job import plain_errors
 from deuteron.launch import mpiexec
 from distmat import world
 from distmat.comm.launcher import mpi_library
+from dnnlib.backend import backend_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def execute(options: argparse.Namespace) -> int:
             "MPI launcher": _or_why_not(lambda: shlex.join(mpiexec())),
             "ranks": comm.size,
             "threads per rank": dnnlib.num_threads(),
-            **{f"backend {name}": about for name, about in dnnlib.backend_report().items()},
+            **{f"backend {name}": about for name, about in backend_report().items()},
             "default backend": _or_why_not(lambda: dnnlib.get_backend().name),
         }
     for name, value in lines.items() if comm.rank == 0 else ():

@@ -94,7 +94,7 @@ def join_job(options: argparse.Namespace) -> Communicator:
             # -P keeps the current folder off the path, as it is for the `deuteron` script.
             command = job_command(size, ["-P", "-m", "deuteron", *options.argv])
             sys.stdout.flush()
-            os.execvpe(command[0], command, foreground_environment())
+            os.execvpe(command[0], command, foreground_environment(size))
     if options.grid:
         choose_default_shape(rows, cols)
     return world()

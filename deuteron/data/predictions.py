@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from deuteron.data.formats.source import INTEGER
 from deuteron.data.scaling import UNSCALED, Scaling
-from deuteron.files import is_stream, replacing
+from deuteron.files import replacing
 
 _FORMULA = re.compile(r"(?!-[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?\Z)(\s*[=+@-]|[\t\r])")
 
@@ -36,8 +36,7 @@ class Predictions:
     scaling: Scaling = UNSCALED
 
     def save(self, outputs: Iterable[NDArray[Any]], count: int, path: Path) -> None:
-        target = path if is_stream(path) else path.resolve()
-        with replacing(target) as draft, draft.open("wb") as file:
+        with replacing(path) as draft, draft.open("wb") as file:
             if path.suffix.lower() == ".npy":
                 self._write_npy(outputs, count, file)
             else:

@@ -15,13 +15,21 @@ from deuteron.data.dataset import dataset_fields
 from deuteron.data.formats.idx import read_labelled
 from deuteron.data.sample_by_sample import sample_by_sample
 from deuteron.data.shuffle import permuted
-from deuteron.data.split import MODE_OF, MODES, Mode, Split
+from deuteron.data.split import MODE_OF, MODES, Mode, Split, as_splits
 from deuteron.surroundings import UsersModules
 from layers.naming import blaming
 from operators.arguments import unknown
 
 
-def open_readers(message: Any, modules: UsersModules, seed: int) -> dict[Mode, Split]:
+def open_splits(
+    data: Any, modules: UsersModules, data_info: dict[str, Any], seed: int
+) -> dict[Mode, Split]:
+    """Of LBANN's reader message, or of a mapping from each part to its fields."""
+    is_message = hasattr(data, "DESCRIPTOR")
+    return _open_readers(data, modules, seed) if is_message else as_splits(data, data_info)
+
+
+def _open_readers(message: Any, modules: UsersModules, seed: int) -> dict[Mode, Split]:
     """`message` is a DataReader, a Reader or an LbannPB. Only LTFB would read a "tournament"."""
     splits: dict[Any, Split] = {}
     for reader in getattr(getattr(message, "data_reader", message), "reader", [message]):

@@ -14,7 +14,6 @@ from deuteron.data.mini_batch import MiniBatch
 from deuteron.data.shuffle import Shuffle
 from deuteron.data.streaming import Streamed, Windows, as_streamed
 from deuteron.engine.feed import by_position, field_shape
-from deuteron.surroundings import UsersModules
 from dnnlib.placeholder import is_gpu_array
 from layers.layer import Dims
 from layers.naming import blaming
@@ -106,17 +105,6 @@ class Split:
             else:
                 self._order = Shuffle(self._size, key or ())
         return self._order
-
-
-def open_splits(
-    data: Any, modules: UsersModules, data_info: dict[str, Any], seed: int
-) -> dict[Mode, Split]:
-    """Of LBANN's reader message, or of a mapping from each part to its fields."""
-    if not hasattr(data, "DESCRIPTOR"):
-        return as_splits(data, data_info)
-    from deuteron.data.readers import open_readers
-
-    return open_readers(data, modules, seed)
 
 
 def dims_of(splits: Mapping[Mode, Split]) -> dict[str, Dims]:

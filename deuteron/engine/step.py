@@ -20,10 +20,11 @@ from deuteron.engine.sweep import Sweep
 from deuteron.optimizers import OptimizerState
 from distmat import DistMatrix, DistTensor, copy
 from dnnlib import Backend
+from dnnlib.collector import without_collection
 from dnnlib.placeholder import Array
 from dnnlib.recording.placement import Arena
 from dnnlib.recording.program import Plan, Program
-from dnnlib.recording.tape import Recording, without_collection
+from dnnlib.recording.tape import Recording
 from layers import Layer, Weights
 from layers.layer import StepContext
 

@@ -49,7 +49,8 @@ class Machine:
 
     def message_seconds(self, event: Event, partners: int) -> float:
         tree = math.ceil(math.log2(event.size))
-        rounds = {"allreduce": 2 * tree, "alltoall": partners, "sendrecv": 1}.get(event.op, tree)
+        both_ways = 1 if event.size == 2 else 2 * tree  # two ranks just swap their terms
+        rounds = {"allreduce": both_ways, "alltoall": partners, "sendrecv": 1}.get(event.op, tree)
         nbytes = max(event.bytes_sent, event.bytes_received)
         if event.op == "broadcast":  # its root does not send to each rank itself
             nbytes = event.bytes_received or event.bytes_sent // (event.size - 1)

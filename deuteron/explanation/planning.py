@@ -27,9 +27,10 @@ from distmat.comm.tracing import Event
 from distmat.comm.world import planned_world
 from distmat.planner import Move
 from dnnlib import Backend, get_backend
+from dnnlib.collector import without_collection
 from dnnlib.profiling import Path
 from dnnlib.recording.fusion import JOINT
-from dnnlib.recording.tape import Recording, without_collection
+from dnnlib.recording.tape import Recording
 from layers import Layer, Weights
 from layers.layer import form_name
 from operators.arguments import checked_count

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from deuteron.files import read_at_most
+from deuteron.reading import read_at_most
 from layers.pretrained import open_tensors
 
 WEIGHTS = "model.safetensors"

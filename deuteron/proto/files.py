@@ -9,10 +9,11 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from deuteron.files import check_nesting, read_at_most, replacing
+from deuteron.files import replacing
 from deuteron.proto.messages import LbannPB, register_users_classes
 from deuteron.proto.reading import Experiment, from_proto
 from deuteron.proto.writing import to_proto
+from deuteron.reading import check_nesting, read_at_most
 from layers.naming import blaming
 from operators.proto import parsed
 

@@ -62,7 +62,8 @@ class Job:
         # The controller prints what the ranks capture.
         if config.getoption("capture", "fd") != "fd":
             worker.insert(worker.index("--") if "--" in worker else len(worker), "--capture=fd")
-        environment = job_environment() | {"PYTHONPATH": os.pathsep.join(_import_path(config))}
+        environment = job_environment(self.size)
+        environment["PYTHONPATH"] = os.pathsep.join(_import_path(config))
         with (self._folder / "output").open("wb") as output:
             self._process = subprocess.Popen(
                 job_command(self.size, ["-I", "-S", *supervisor, marks.WORKER_VARIABLE, *worker]),

@@ -69,8 +69,8 @@ def mpi_calls(c: Collective, send: Array, recv: Array) -> list[MpiCall]:
 def pair_exchange(c: Collective, send: Array, recv: Array) -> tuple[list[MpiCall], Task] | None:
     """Between two ranks, a sum or a gather is one message each way, and local work after it.
 
-    That sends the same bytes as MPI's own collectives, in about half their time. Both ranks get
-    the same bits, since x + y = y + x. Each kind has its tag, so that a mismatch is not matched.
+    That sends the same bytes as MPI's own collectives, in about half their time. Both ranks add in
+    one order, so they get the same bits. Each kind has its tag, so that a mismatch is not matched.
     """
     if c.comm.size != 2 or c.reduction not in (None, "sum") or is_gpu_array(recv):
         return None
@@ -79,7 +79,8 @@ def pair_exchange(c: Collective, send: Array, recv: Array) -> tuple[list[MpiCall
         case "allreduce" | "reduce_scatter":
             terms = pieces(send, c.send_counts) if c.send_counts else [send, send]
             incoming = np.empty_like(recv) if np.may_share_memory(send, recv) else recv
-            outgoing, then = terms[other], partial(_add, terms[me], incoming, recv)
+            by_rank = (incoming, terms[me]) if me else (terms[me], incoming)
+            outgoing, then = terms[other], partial(_add, *by_rank, recv)
         case "allgather":
             places = pieces(recv, c.recv_counts)
             outgoing, incoming, then = send, places[other], partial(np.copyto, places[me], send)

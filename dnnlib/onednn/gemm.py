@@ -19,7 +19,7 @@ _CACHE_WAY = 2048  # bytes; addresses this far apart compete for the same few ca
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:
     if c.dtype != np.float32 or c.ndim > 2 or (product := row_major_product(a, b, c)) is None:
         return None
-    if product.is_large or not _is_tuned_for(a, b):
+    if (product.is_large and library.has_openmp_below()) or not _is_tuned_for(a, b):
         return None
     m, n, k, x, y, z = product
     sgemm = library.handle().dnnl_sgemm

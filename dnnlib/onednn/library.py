@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from functools import cache
 
-from dnnlib.backend import BackendUnavailable, Task
+from dnnlib.backend import BackendUnavailable, Task, get_backend
 from dnnlib.threads import num_threads, with_thread_limit
 
 _SONAME, _UNIMPLEMENTED = "libdnnl.so.3", 3
@@ -64,3 +64,9 @@ def on_our_threads(run: Task) -> Task:
         return run
     read, write = library.omp_get_max_threads, library.omp_set_num_threads
     return with_thread_limit(run, num_threads(), read, write)
+
+
+def has_openmp_below() -> bool:
+    """Whether a kernel that this backend declines goes to `openmp`, and not straight to NumPy."""
+    fallback = get_backend("onednn").fallback
+    return fallback is not None and fallback.name == "openmp"

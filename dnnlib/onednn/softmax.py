@@ -13,9 +13,9 @@ from functools import lru_cache
 import numpy as np
 
 from dnnlib import kernels
-from dnnlib.backend import Task, get_backend
+from dnnlib.backend import Task
 from dnnlib.memory import overlap
-from dnnlib.onednn import primitive
+from dnnlib.onednn import library, primitive
 from dnnlib.onednn.primitive import DIFF_DST, DIFF_SRC, DST, FORWARD_TRAINING, SRC, Handle
 from dnnlib.placeholder import Array
 from dnnlib.threads import num_threads
@@ -25,7 +25,7 @@ _BEYOND_THE_CACHE = 2**22  # entries
 
 
 def prepare_forward(alpha: float, x: Array, beta: float, y: Array, alg: str) -> Task | None:
-    if not _takes(alpha, beta, x, y) or overlap(x, y) or _has_openmp():
+    if not _takes(alpha, beta, x, y) or overlap(x, y) or library.has_openmp_below():
         return None
     desc, forward, _ = _primitives(x.shape, alg == "log", num_threads())
     work = primitive.bind(forward, {SRC: (desc, x), DST: (desc, y)})
@@ -43,7 +43,7 @@ def prepare_backward(
 ) -> Task | None:
     if not _takes(alpha, beta, y, dy, dx) or alg == "log" or overlap(y, dx):
         return None
-    if y.size < _BEYOND_THE_CACHE and _has_openmp():
+    if y.size < _BEYOND_THE_CACHE and library.has_openmp_below():
         return None
     desc, _, backward = _primitives(y.shape, False, num_threads())
     return primitive.bind(backward, {DST: (desc, y), DIFF_DST: (desc, dy), DIFF_SRC: (desc, dx)})
@@ -52,11 +52,6 @@ def prepare_backward(
 def _takes(alpha: float, beta: float, *arrays: Array) -> bool:
     packed = all(x.dtype == np.float32 and x.flags.c_contiguous and x.flags.aligned for x in arrays)
     return packed and (alpha, beta) == (1, 0)
-
-
-def _has_openmp() -> bool:
-    fallback = get_backend("onednn").fallback
-    return fallback is not None and fallback.name == "openmp"
 
 
 @lru_cache(maxsize=256)

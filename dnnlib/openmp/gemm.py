@@ -6,6 +6,8 @@ small training step many times slower. With AVX-512, large products go to `panel
 
 from __future__ import annotations
 
+import numpy as np
+
 from dnnlib.backend import Task
 from dnnlib.blas import cblas_gemm, with_blas_threads
 from dnnlib.openmp import panels, team
@@ -42,11 +44,12 @@ def body(words):
 
 
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:
-    blas, product = cblas_gemm(c.dtype), row_major_product(a, b, c)
-    if blas is None or product is None:
+    if c.dtype not in (np.float32, np.float64) or (product := row_major_product(a, b, c)) is None:
         return None
     if HAS_WIDE_VECTORS and c.ndim == 2 and product.is_large:
         return panels.prepare(alpha, a, b, beta, c)
+    if (blas := cblas_gemm(c.dtype)) is None:
+        return None
     (function, bits), (m, n, k, x, y, z) = blas, product
     if max(m, n, k, x.leading_dimension, y.leading_dimension, z.leading_dimension) >> (bits - 1):
         return None

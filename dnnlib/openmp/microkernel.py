@@ -11,8 +11,9 @@ from numba import int64, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_FEATURES = (numba.config.CPU_FEATURES or llvm.get_host_cpu_features().flatten()).split(",")
-HAS_WIDE_VECTORS = "+avx512f" in _FEATURES
+_CHOSEN = numba.config.CPU_FEATURES  # empty, and not None, under NUMBA_CPU_NAME=generic
+_FEATURES = llvm.get_host_cpu_features().flatten() if _CHOSEN is None else _CHOSEN
+HAS_WIDE_VECTORS = "+avx512f" in _FEATURES.split(",")
 
 VECTOR, RUN, COLUMNS = 64, 256, 6
 """Bytes in a vector (and in a cache line), bytes in a column of a tile, and columns in a tile.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -165,15 +164,3 @@ def labelled(label: str) -> Iterator[None]:
             yield
     finally:
         _label.reset(token)
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Recording and loading make many objects that stay alive, which would be scanned in vain."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -20,6 +20,12 @@ def train(tmp_path, *arguments, launcher=jobs.DEUTERON):
     return json.loads((tmp_path / "out.json").read_text()), done.stdout
 
 
+def test_ranks_doze_only_when_they_outnumber_the_cores(monkeypatch):
+    monkeypatch.delenv(name := "MPIR_CVAR_CH4_PROGRESS_THROTTLE", raising=False)
+    cores = len(os.sched_getaffinity(0))
+    assert [job_environment(ranks).get(name) for ranks in (cores, cores + 1)] == [None, "1"]
+
+
 def test_the_default_job_learns_the_digits(tmp_path):
     results, log = train(tmp_path, "-n", 2)
     assert results["test_accuracy"] >= 0.95

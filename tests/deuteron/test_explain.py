@@ -209,7 +209,8 @@ def test_the_estimate_is_the_alpha_beta_model():
         p = estimate.ranks
         sent = sum(2 * (p - 1) * nbytes // p for nbytes in (4 * 64 * 128, 8))  # dW and the loss
         assert estimate.compute == pytest.approx(2 * 2 * 64 * 128 * 4096 / p / 1e10)
-        assert estimate.communication == pytest.approx(2 * 2 * math.log2(p) * 1e-6 + sent / 1e9)
+        rounds = 1 if p == 2 else 2 * math.log2(p)
+        assert estimate.communication == pytest.approx(2 * rounds * 1e-6 + sent / 1e9)
     machine = Machine(1, 10, 100, memory_bandwidth=2, call_overhead=3)
     assert [machine.kernel_seconds(flops, 8) for flops in (100, 1000)] == [7, 13]
     assert machine.message_seconds(Event("alltoall", "VC", 64, 10, 30), partners=2) == 5

@@ -116,6 +116,14 @@ def test_a_pipe_is_written_and_not_replaced(tmp_path):
         assert "traceEvents" in json.load(reader)
 
 
+def test_a_link_is_written_through_and_not_replaced(tmp_path):
+    (link := tmp_path / "timeline.json").symlink_to(target := tmp_path / "elsewhere.json")
+    model = mlp.classifier(epochs=0, callbacks=lbann.CallbackTimeline(directory=str(tmp_path)))
+    lbann.run(lbann.Trainer(4), model, {"train": mlp.samples(4)}, lbann.SGD(), backend="numpy")
+    assert link.is_symlink()
+    assert "traceEvents" in json.loads(target.read_text())
+
+
 def test_a_plot_shows_the_history_and_keeps_names_as_text(tmp_path, monkeypatch):
     from matplotlib.axes import Axes
 

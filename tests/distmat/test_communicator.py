@@ -61,6 +61,7 @@ def test_sums_in_flight_together_give_every_rank_the_same_bits():
     comm = world()
     terms = np.random.default_rng(0).normal(size=(comm.size, 3, 50_000)).astype(np.float32)
     terms[:, :, :2] = 3e38, np.nan
+    terms[1, :, 1] = -np.nan
     totals = np.empty_like(terms[0])
     requests = [
         comm.allreduce(*pair, wait=False) for pair in zip(terms[comm.rank], totals, strict=True)
@@ -70,7 +71,7 @@ def test_sums_in_flight_together_give_every_rank_the_same_bits():
     assert_allclose(totals[:, 2:], terms[:, :, 2:].sum(axis=0, dtype=float), atol=1e-5)
     assert_array_equal(totals[:, :2], [[np.inf, np.nan]] * 3)
     for theirs in comm.allgather_object(totals):
-        assert_array_equal(theirs, totals)
+        assert theirs.tobytes() == totals.tobytes()
 
 
 def test_a_simulated_ranks_communicator_serves_that_rank_alone():

@@ -58,12 +58,14 @@ def test_every_communicator_of_every_pair(rank, order):
         (STAR, STAR): "- - - - VC - -",
         (CIRC, CIRC): "- - - VC - - -",
     }
+    assert (grid.md_comm.members, grid.md_perp_comm.members) == (members["MD"], members["Perp"])
     roles = ["col", "row", "dist", "cross", "redundant", "partial_col", "partial_union_col"]
     for pair, names in table.items():
         a = DistMatrix(grid, pair)
         for role, name in zip(roles, names.split(), strict=True):
             comm = getattr(a, f"{role}_comm")
             assert (comm.members, comm.rank) == (members[name], members[name].index(rank))
+        assert a.T.partial_row_comm == a.partial_col_comm
         assert a.T.partial_union_row_comm == a.partial_union_col_comm
 
 

@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnlib
+from tests.support import jobs
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-12)])
@@ -52,6 +54,12 @@ def test_a_large_product_keeps_an_infinity_to_its_own_column(backend, rng):
     dnnlib.gemm(1, a, b, 0, c)
     with np.errstate(invalid="ignore"):
         assert_allclose(c, a.astype(float) @ b, rtol=1e-5)
+
+
+def test_panels_are_not_used_when_numba_compiles_for_a_generic_processor():
+    code = "from dnnlib.openmp import microkernel; print(microkernel.HAS_WIDE_VECTORS)"
+    done = jobs.call([sys.executable, "-c", code], env={"NUMBA_CPU_NAME": "generic"})
+    assert done.stdout == "False\n"
 
 
 def test_gemm_takes_views_that_no_blas_can(backend, rng):

@@ -223,7 +223,7 @@ d, x = dnnlib.get_backend("seven").TensorDescriptor("f4", (1, 2)), np.zeros((2, 
 dnnlib.softmax_forward(1, d, x, 0, d, x); print(x.sum())
 dnnlib.softmax_backward(1, d, x, d, x, 0, d, x); print(x.sum())
 print(dnnlib.available_backends()[-2:], dnnlib.get_backend().name != "seven")
-print(dnnlib.backend_report()["bad"])
+print(dnnlib.backend.backend_report()["bad"])
 """
     assert call([sys.executable, "-c", code], cwd=tmp_path).stdout.splitlines() == [
         "14.0",

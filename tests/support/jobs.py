@@ -12,8 +12,8 @@ ROOT = Path(__file__).parents[2]
 DEUTERON = [sys.executable, "-m", "deuteron"]
 
 
-def call(command, env=None, timeout=180, **options):
-    environment = job_environment() | (env or {})
+def call(command, env=None, timeout=180, ranks=1, **options):
+    environment = job_environment(ranks) | (env or {})
     command = list(map(str, command))
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=timeout, **options
@@ -25,7 +25,7 @@ def deuteron(*arguments, **options):
 
 
 def mpiexec(ranks, script, **options):
-    return call(job_command(ranks, [script]), **options)
+    return call(job_command(ranks, [script]), ranks=ranks, **options)
 
 
 def write_script(folder, source, name="script.py"):

@@ -1,4 +1,4 @@
-"""float32 Gemm through `dnnl_sgemm`. Large products are left to the `openmp` backend."""
+"""float32 Gemm through `dnnl_sgemm`. Large products are left to `openmp` where it is faster."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CACHE_WAY = 2048  # bytes; addresses this far apart compete for the same few ca
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:
     if c.dtype != np.float32 or c.ndim > 2 or (product := row_major_product(a, b, c)) is None:
         return None
-    if (product.is_large and library.has_openmp_below()) or not _is_tuned_for(a, b):
+    if (product.is_large and _has_panels_below()) or not _is_tuned_for(a, b):
         return None
     m, n, k, x, y, z = product
     sgemm = library.handle().dnnl_sgemm
@@ -35,6 +35,14 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | N
         library.check(sgemm(*arguments), "sgemm")
 
     return library.on_our_threads(run)
+
+
+def _has_panels_below() -> bool:
+    if not library.has_openmp_below():
+        return False
+    from dnnlib.openmp import microkernel  # needs Numba, which this backend does not
+
+    return microkernel.SUITS_THIS_PROCESSOR
 
 
 def _is_tuned_for(a: Array, b: Array) -> bool:

@@ -1,7 +1,7 @@
 """Gemm on our own threads: each calls NumPy's BLAS, held to one thread, on a slice of C.
 
 Letting the BLAS use its own pool would leave two pools spinning on the same cores, which makes a
-small training step many times slower. With AVX-512, large products go to `panels` instead.
+small training step many times slower. With AMD's AVX-512, large products go to `panels` instead.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dnnlib.backend import Task
 from dnnlib.blas import cblas_gemm, with_blas_threads
 from dnnlib.openmp import panels, team
 from dnnlib.openmp.compiler import compile_body
-from dnnlib.openmp.microkernel import HAS_WIDE_VECTORS
+from dnnlib.openmp.microkernel import SUITS_THIS_PROCESSOR
 from dnnlib.placeholder import Array
 from dnnlib.product import row_major_product
 
@@ -46,7 +46,7 @@ def body(words):
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:
     if c.dtype not in (np.float32, np.float64) or (product := row_major_product(a, b, c)) is None:
         return None
-    if HAS_WIDE_VECTORS and c.ndim == 2 and product.is_large:
+    if SUITS_THIS_PROCESSOR and c.ndim == 2 and product.is_large:
         return panels.prepare(alpha, a, b, beta, c)
     if (blas := cblas_gemm(c.dtype)) is None:
         return None

@@ -13,7 +13,8 @@ from numba.extending import intrinsic
 
 _CHOSEN = numba.config.CPU_FEATURES  # empty, and not None, under NUMBA_CPU_NAME=generic
 _FEATURES = llvm.get_host_cpu_features().flatten() if _CHOSEN is None else _CHOSEN
-HAS_WIDE_VECTORS = "+avx512f" in _FEATURES.split(",")
+SUITS_THIS_PROCESSOR = {"+avx512f", "+sse4a"} <= set(_FEATURES.split(","))
+"""AVX-512 on a processor of AMD's, which alone have SSE4a. On Intel's Skylake, oneDNN is faster."""
 
 VECTOR, RUN, COLUMNS = 64, 256, 6
 """Bytes in a vector (and in a cache line), bytes in a column of a tile, and columns in a tile.

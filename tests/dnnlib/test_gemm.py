@@ -28,7 +28,7 @@ def test_gemm_in_every_orientation(backend, rng, dtype, tolerance, size):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-4), (np.float64, 1e-12)])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_panels_with_every_kind_of_edge(monkeypatch, rng, dtype, tolerance, threads):
-    """They are called directly, since only large products on AVX-512 would take them."""
+    """They are called directly, since only large products on AMD's AVX-512 would take them."""
     from dnnlib.openmp import panels
 
     monkeypatch.setattr("dnnlib.threads._count", threads)
@@ -56,10 +56,18 @@ def test_a_large_product_keeps_an_infinity_to_its_own_column(backend, rng):
         assert_allclose(c, a.astype(float) @ b, rtol=1e-5)
 
 
-def test_panels_are_not_used_when_numba_compiles_for_a_generic_processor():
-    code = "from dnnlib.openmp import microkernel; print(microkernel.HAS_WIDE_VECTORS)"
-    done = jobs.call([sys.executable, "-c", code], env={"NUMBA_CPU_NAME": "generic"})
-    assert done.stdout == "False\n"
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ({"NUMBA_CPU_NAME": "generic"}, False),
+        ({"NUMBA_CPU_FEATURES": "+avx512f,-sse4a"}, False),
+        ({"NUMBA_CPU_FEATURES": "-avx512f,+sse4a"}, False),
+        ({"NUMBA_CPU_FEATURES": "+avx512f,+sse4a"}, True),
+    ],
+)
+def test_panels_are_chosen_only_where_they_are_faster(setting, expected):
+    code = "from dnnlib.openmp import microkernel; print(microkernel.SUITS_THIS_PROCESSOR)"
+    assert jobs.call([sys.executable, "-c", code], env=setting).stdout == f"{expected}\n"
 
 
 def test_gemm_takes_views_that_no_blas_can(backend, rng):

@@ -1,26 +1,20 @@
-"""What LBANN's job has around it: a folder, an environment, and the user's modules, loaded anew."""
+"""What LBANN's job has around it: a folder and an environment."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
 import os
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from importlib.machinery import SourceFileLoader
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from deuteron.users_modules import refuse_run_while_loading
 from distmat import world
-from operators.arguments import unknown
 
 # Simulated ranks share a process, so the first to come changes it, and the last changes it back.
 _present: list[object] = []
 _outside: list[tuple[Path, dict[str, str | None]]] = []
-_loading: list[str] = []
 
 
 def resolved(path: str | Path) -> Path:
@@ -35,11 +29,7 @@ def timestamped(job_name: str) -> str:
 
 @contextlib.contextmanager
 def surroundings(work_dir: str | Path | None, environment: Mapping[str, Any]) -> Iterator[None]:
-    if _loading:
-        raise RuntimeError(
-            f"the module {_loading[-1]} calls run while it is loaded for a run; put that call "
-            'under `if __name__ == "__main__":`'
-        )
+    refuse_run_while_loading()
     if not _present:
         folder = resolved(work_dir or ".")
         folder.mkdir(parents=True, exist_ok=True)
@@ -59,50 +49,3 @@ def surroundings(work_dir: str | Path | None, environment: Mapping[str, Any]) ->
                     os.environ.pop(name, None)
                 else:
                     os.environ[name] = value
-
-
-class UsersModules(contextlib.ExitStack):
-    """Loads each module once for a run, whatever an earlier run or an import left behind."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._loaded: dict[tuple[str, str], ModuleType] = {}
-
-    def add_to_path(self, folder: str) -> None:
-        """Until the run ends, since a module may import its neighbours at any time."""
-        sys.path.insert(0, folder := os.path.abspath(folder))
-        self.callback(sys.path.remove, folder)
-        importlib.invalidate_caches()
-
-    def function(self, folder: str, module: str, name: str) -> Callable[..., Any]:
-        if (folder, module) not in self._loaded:
-            self.add_to_path(folder)
-            self._loaded[folder, module] = _fresh(module)
-        names = vars(self._loaded[folder, module])
-        if not callable(names.get(name)):
-            functions = [key for key, value in names.items() if callable(value)]
-            raise ValueError(f"in the module {module}: {unknown('function', name, functions)}")
-        function: Callable[..., Any] = names[name]
-        return function
-
-
-def _fresh(name: str) -> ModuleType:
-    earlier = sys.modules.pop(name, None)
-    _loading.append(name)
-    try:
-        if not name or (spec := importlib.util.find_spec(name)) is None or spec.loader is None:
-            raise ModuleNotFoundError(
-                f"there is no module {name!r} in {sys.path[0]}; set module_dir"
-            )
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        if isinstance(loader := spec.loader, SourceFileLoader):
-            # Cached bytecode goes by whole seconds, and would miss a file that was just rewritten.
-            exec(compile(loader.get_data(loader.path), loader.path, "exec"), vars(module))
-        else:
-            loader.exec_module(module)
-        return module
-    finally:
-        _loading.pop()
-        sys.modules.pop(name, None)
-        if earlier is not None:
-            sys.modules[name] = earlier

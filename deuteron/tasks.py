@@ -18,8 +18,8 @@ from deuteron.model import Model
 from deuteron.objective import ObjectiveFunction, PythonMetric
 from deuteron.optimizers import Optimizer
 from deuteron.setting_up import DEFAULT_SEED, InputDims, new_session, snapshot
-from deuteron.surroundings import UsersModules
 from deuteron.trainer import Run, Trainer
+from deuteron.users_modules import UsersModules
 from distmat import Grid, world
 from distmat.comm.verdict import failing_together
 from dnnlib import Backend

@@ -14,8 +14,8 @@ from deuteron.cli.job import check_grid, grid_shape, plain_errors, positive
 from deuteron.data.readers import open_splits
 from deuteron.data.split import dims_of
 from deuteron.explanation import Estimate, Explanation, Machine, tables
-from deuteron.surroundings import UsersModules
 from deuteron.tasks import seed_for
+from deuteron.users_modules import UsersModules
 from distmat import world
 from distmat.comm.verdict import failing_together
 

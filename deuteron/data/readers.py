@@ -16,7 +16,7 @@ from deuteron.data.formats.idx import read_labelled
 from deuteron.data.sample_by_sample import sample_by_sample
 from deuteron.data.shuffle import permuted
 from deuteron.data.split import MODE_OF, MODES, Mode, Split, as_splits
-from deuteron.surroundings import UsersModules
+from deuteron.users_modules import UsersModules
 from layers.naming import blaming
 from operators.arguments import unknown
 

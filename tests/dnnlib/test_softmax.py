@@ -119,7 +119,7 @@ def test_a_plain_descriptor_follows_the_matrix_and_empty_input_returns_at_once(b
 
 def test_onednns_own_primitive(backend, rng, monkeypatch):
     """Where it is there, it serves large backward passes, and all that it can without Numba."""
-    monkeypatch.setattr("dnnlib.onednn.softmax._has_openmp", lambda: False)
+    monkeypatch.setattr("dnnlib.onednn.library.has_openmp_below", lambda: False)
     bound, bind = [], primitive.bind
     monkeypatch.setattr(primitive, "bind", lambda *given: bound.append(1) or bind(*given))
     monkeypatch.setattr("dnnlib.shortcut._tasks", {})

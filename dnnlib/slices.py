@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dnnlib.placeholder import Array
 
 LONGEST = 2**16
-"""Entries in a slice of a fused kernel. A longer one leaves the cache, and float32 sums drift."""
+"""Entries in a slice of a fused kernel. A longer one leaves the cache between the passes."""
 
 
 def contiguous_slices(arrays: Sequence[Array], axes: Sequence[int]) -> list[Array] | None:

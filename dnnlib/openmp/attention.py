@@ -17,7 +17,6 @@ from dnnlib.memory import empty
 from dnnlib.openmp import softmax, team
 from dnnlib.openmp.compiler import compile_body
 from dnnlib.openmp.scalar import (
-    accumulate,
     as_float,
     call,
     inline,
@@ -194,10 +193,10 @@ def _through_softmax(
     if not words[_STATES]:
         softmax.backward(keys, p, g, g, 1.0, 0.0, False, False)
         return
-    dropout, total = _dropout(words, zero, pair, query), zero
+    dropout = _dropout(words, zero, pair, query)
     for j in range(keys):
         g[j] *= _factor(dropout, j, zero)
-        total = accumulate(total, p[j] * g[j])
+    total = softmax.weighted_sum(keys, p, g, False)
     for j in range(keys):
         g[j] = p[j] * (g[j] - total)
         p[j] *= _factor(dropout, j, zero)

@@ -11,11 +11,9 @@ from numba import float64
 from dnnlib.backend import Task
 from dnnlib.memory import empty
 from dnnlib.openmp import slices
-from dnnlib.openmp.scalar import accumulate, fma, inline, like
+from dnnlib.openmp.scalar import SHORT_SUM, accumulate, fma, inline, like
 from dnnlib.placeholder import Array
 from dnnlib.threads import num_threads
-
-_LONG = 2**14
 
 
 def prepare_forward(
@@ -64,11 +62,14 @@ def _coefficients(model: Any, mean: float, variance: float, epsilon: float) -> t
 @inline
 def _moments(n: int, x: Any, origin: Any, y: Any) -> tuple[float, float]:
     """The mean less `origin`, and the variance, summed in the type of `origin`."""
-    first = second = like(origin, 0)
-    for k in range(n):
-        y[k] = x[k]  # so that both arrays stream from memory at once, and the next pass from cache
-        d = x[k] - origin
-        first, second = accumulate(first, d), accumulate(second, d * d)
+    first = second = 0.0
+    for start in range(0, n, SHORT_SUM):
+        plain = squares = like(origin, 0)
+        for k in range(start, min(n, start + SHORT_SUM)):
+            y[k] = x[k]  # so that both stream from memory at once, and the next pass from cache
+            d = x[k] - origin
+            plain, squares = accumulate(plain, d), accumulate(squares, d * d)
+        first, second = first + plain, second + squares
     return first / n, abs(second / n - (first / n) ** 2)
 
 
@@ -77,10 +78,8 @@ def forward(
     n: int, x: Any, scale: Any, bias: Any, y: Any, mean: Any, variance: Any, epsilon: float
 ) -> None:
     # Moments about an entry cancel only as far as that entry is an outlier. Then they are taken
-    # again in float64, as they are for a slice so long that float32 sums would drift.
-    offset = spread = 0.0
-    if n <= _LONG:
-        offset, spread = _moments(n, x, x[0], y)
+    # again in float64.
+    offset, spread = _moments(n, x, x[0], y)
     if not max(offset * offset / 6, 1e-30) < spread < math.inf:
         offset, spread = _moments(n, x, float64(x[0]), y)
     mean[0], variance[0] = x[0] + offset, spread
@@ -115,15 +114,18 @@ def backward(
     epsilon: float,
 ) -> None:
     high, t, low = _coefficients(x[0], mean[0], variance[0], epsilon)
-    total = along = like(t, 0)
-    for k in range(n):
-        normalized, signal = fma(x[k] - high, t, low), dy[k]
-        dx[k] = h = _scaled(dy, scale, k)
-        total, along = accumulate(total, h), accumulate(along, h * normalized)
-        if dscale is not None:
-            dscale[k] = fma(signal, normalized, dscale[k])
-        if dbias is not None:
-            dbias[k] += signal
+    total = along = 0.0
+    for start in range(0, n, SHORT_SUM):
+        plain = weighted = like(t, 0)
+        for k in range(start, min(n, start + SHORT_SUM)):
+            normalized, signal = fma(x[k] - high, t, low), dy[k]
+            dx[k] = h = _scaled(dy, scale, k)
+            plain, weighted = accumulate(plain, h), accumulate(weighted, h * normalized)
+            if dscale is not None:
+                dscale[k] = fma(signal, normalized, dscale[k])
+            if dbias is not None:
+                dbias[k] += signal
+        total, along = total + plain, along + weighted
     slope, shift = like(t, -along / n * t * t), like(t, -(total + along * low) / n * t)
     for k in range(n):
         dx[k] = fma(dx[k], t, fma(x[k] - high, slope, shift))

@@ -147,6 +147,10 @@ def accumulate(typing: Any, total: Any, x: Any) -> Any:
     return total(total, total), emit
 
 
+SHORT_SUM = 1024
+"""Terms that float32 may add up. A longer sum drifts, so its parts are added in float64."""
+
+
 @intrinsic
 def _call_for_int(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -10,7 +10,7 @@ from numba import float32
 from dnnlib.backend import Task
 from dnnlib.memory import same_view
 from dnnlib.openmp import slices, vecmath
-from dnnlib.openmp.scalar import accumulate, inline, is_single, larger, like, select
+from dnnlib.openmp.scalar import SHORT_SUM, accumulate, inline, is_single, larger, like, select
 from dnnlib.placeholder import Array
 
 _SAFE_SUMS = 1e-2, 1e36  # between these, exp has lost nothing that matters, even in float32
@@ -37,13 +37,27 @@ def _exp(x: Any, below_one: bool) -> Any:
 
 @inline
 def _sum_of_exps(n: int, x: Any, m: Any, below_one: bool, y: Any, keep: bool) -> Any:
-    s = like(m, 0)
-    for k in range(n):
-        e = _exp(x[k] - m, below_one)
-        s = accumulate(s, e)
-        if keep:
-            y[k] = e
-    return s
+    total = 0.0
+    for start in range(0, n, SHORT_SUM):
+        part = like(m, 0)
+        for k in range(start, min(n, start + SHORT_SUM)):
+            e = _exp(x[k] - m, below_one)
+            part = accumulate(part, e)
+            if keep:
+                y[k] = e
+        total += part
+    return like(m, total)
+
+
+@inline
+def weighted_sum(n: int, weights: Any, x: Any, unweighted: bool) -> Any:
+    total = 0.0
+    for start in range(0, n, SHORT_SUM):
+        part = like(x[0], 0)
+        for k in range(start, min(n, start + SHORT_SUM)):
+            part = accumulate(part, x[k] if unweighted else weights[k] * x[k])
+        total += part
+    return like(x[0], total)
 
 
 @inline
@@ -71,9 +85,7 @@ def forward(
 def backward(
     n: int, y: Any, dy: Any, dx: Any, alpha: float, beta: float, log: bool, adds: bool
 ) -> None:
-    total, a, b = like(y[0], 0), like(y[0], alpha), like(y[0], beta)
-    for k in range(n):
-        total = accumulate(total, dy[k] if log else y[k] * dy[k])
+    total, a, b = weighted_sum(n, y, dy, log), like(y[0], alpha), like(y[0], beta)
     for k in range(n):
         new = a * (dy[k] - _exp(y[k], False) * total if log else y[k] * (dy[k] - total))
         dx[k] = new + b * dx[k] if adds else new

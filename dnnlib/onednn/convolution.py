@@ -27,6 +27,7 @@ from dnnlib.onednn.primitive import (
     WEIGHTS,
     dims,
     engine,
+    implementation,
     memory_desc,
     open_desc,
 )
@@ -35,6 +36,7 @@ from dnnlib.threads import num_threads
 from dnnlib.window import Window
 
 _DIRECT = 1  # dnnl_convolution_direct
+_FEW_OUTPUTS, _LARGE_FILTERS = 16, 2**16  # positions in a sample, and entries
 
 
 def forward(x: Array, w: Array, bias: Array | None, y: Array, window: Window) -> Any:
@@ -99,6 +101,10 @@ def _plan(
         "backward_weights": partial(make, _DIRECT, x, w, None, y, *geometry, None),
     }
     if (convolve := supported(makers[direction])) is None:
+        return None
+    # oneDNN's own im2col goes through all the filters for each sample. Ours takes many at once.
+    is_thin = math.prod(y_shape[2:]) < _FEW_OUTPUTS and math.prod(w_shape) >= _LARGE_FILTERS
+    if is_thin and ":gemm:" in f":{implementation(convolve.description)}":
         return None
     convolve.flops, ours = flops, memory_desc(w_shape)
     if direction == "backward_weights":

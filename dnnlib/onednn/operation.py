@@ -32,14 +32,14 @@ class Operation:
     def __init__(self, name: str, *arguments: Any) -> None:
         self.name, self.flops = name, 0
         maker = f"{name}_primitive_desc_create"
-        self._description = _on_our_threads(
+        self.description = _on_our_threads(
             lambda: Handle("primitive_desc", maker, *arguments, _attributes())
         )
-        self._as_parameter_ = self._description._as_parameter_
+        self._as_parameter_ = self.description._as_parameter_
 
     @cached_property
     def primitive(self) -> Handle:
-        made: Handle = _on_our_threads(lambda: primitive.primitive(self._description))
+        made: Handle = _on_our_threads(lambda: primitive.primitive(self.description))
         return made
 
     def format(self, role: int) -> c_void_p:
@@ -80,10 +80,12 @@ class _Execute(Kernel):
 
 
 def supported(make: Callable[[], Operation]) -> Operation | None:
+    """The operation, if oneDNN has a tuned one for this processor."""
     try:
-        return make()
+        operation = make()
     except library.Unimplemented:
         return None
+    return operation if primitive.is_tuned(operation.description) else None
 
 
 def channels_last(shape: Sequence[int]) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
-from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
@@ -18,6 +18,7 @@ SRC, DST, WEIGHTS, BIAS, WORKSPACE, SCRATCHPAD = 1, 17, 33, 41, 64, 80
 DIFF_SRC, DIFF_DST, DIFF_WEIGHTS = 129, 145, 161
 FORWARD_TRAINING = 64
 _CPU, _F32, _IN_ORDER, _ANY_FORMAT, _MOST_DIMS = 1, 3, 1, 1, 12
+_IMPLEMENTATION = 8  # dnnl_query_impl_info_str
 
 
 class Handle:
@@ -64,6 +65,18 @@ def primitive_desc(operation: str, *arguments: Any) -> Handle:
     return Handle(
         "primitive_desc", f"{operation}_primitive_desc_create", engine(), *arguments, None
     )
+
+
+def implementation(description: Handle) -> str:
+    """Which code oneDNN has chosen, such as `jit:avx2`."""
+    query, name = library.handle().dnnl_primitive_desc_query, c_char_p()
+    library.check(query(description, _IMPLEMENTATION, 0, byref(name)), "primitive_desc_query")
+    return (name.value or b"").decode()
+
+
+def is_tuned(description: Handle) -> bool:
+    """False for oneDNN's reference loops, its last resort. They are many times slower than ours."""
+    return not implementation(description).startswith("ref")
 
 
 def primitive(description: Handle) -> Handle:

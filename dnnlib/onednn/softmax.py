@@ -1,9 +1,9 @@
 """Softmax through oneDNN's primitive, where that is right and the fastest at hand.
 
 The primitive has no alpha, beta or float64, is very slow on strided arrays, and mishandles NaN
-and slices that are all -inf. On packed float32 its backward pass streams arrays beyond the cache
-a little faster than `openmp`'s. Its forward pass takes twice as long as that, so it serves only
-where Numba is missing.
+and slices that are all -inf. With AVX-512, its backward pass streams packed float32 beyond the
+cache a little faster than `openmp`'s. Its forward pass takes twice as long as that, so it serves
+only where Numba is missing.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ def prepare_forward(alpha: float, x: Array, beta: float, y: Array, alg: str) -> 
     if not _takes(alpha, beta, x, y) or overlap(x, y) or library.has_openmp_below():
         return None
     desc, forward, _ = _primitives(x.shape, alg == "log", num_threads())
+    if forward is None:
+        return None
     work = primitive.bind(forward, {SRC: (desc, x), DST: (desc, y)})
 
     def run() -> None:
@@ -46,6 +48,8 @@ def prepare_backward(
     if y.size < _BEYOND_THE_CACHE and library.has_openmp_below():
         return None
     desc, _, backward = _primitives(y.shape, False, num_threads())
+    if backward is None:
+        return None
     return primitive.bind(backward, {DST: (desc, y), DIFF_DST: (desc, dy), DIFF_SRC: (desc, dx)})
 
 
@@ -55,8 +59,14 @@ def _takes(alpha: float, beta: float, *arrays: Array) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _primitives(shape: tuple[int, ...], log: bool, threads: int) -> tuple[Handle, Handle, Handle]:
+def _primitives(
+    shape: tuple[int, ...], log: bool, threads: int
+) -> tuple[Handle, Handle | None, Handle | None]:
     desc, alg = primitive.memory_desc((shape[0] * shape[1], shape[2])), _LOG if log else _ACCURATE
     forward = primitive.primitive_desc("softmax_forward", FORWARD_TRAINING, alg, desc, desc, 1)
     backward = primitive.primitive_desc("softmax_backward", alg, desc, desc, desc, 1, forward)
-    return desc, primitive.primitive(forward), primitive.primitive(backward)
+    return desc, _if_tuned(forward), _if_tuned(backward)
+
+
+def _if_tuned(description: Handle) -> Handle | None:
+    return primitive.primitive(description) if primitive.is_tuned(description) else None

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnlib
 from dnnlib.onednn import primitive
+from dnnlib.onednn import softmax as onednn_softmax
 from tests.support.jobs import call
 
 DIMS = (5, 7, 3, 2)
@@ -120,6 +121,8 @@ def test_a_plain_descriptor_follows_the_matrix_and_empty_input_returns_at_once(b
 def test_onednns_own_primitive(backend, rng, monkeypatch):
     """Where it is there, it serves large backward passes, and all that it can without Numba."""
     monkeypatch.setattr("dnnlib.onednn.library.has_openmp_below", lambda: False)
+    monkeypatch.setattr(primitive, "is_tuned", lambda description: True)
+    monkeypatch.setattr(onednn_softmax, "_primitives", onednn_softmax._primitives.__wrapped__)
     bound, bind = [], primitive.bind
     monkeypatch.setattr(primitive, "bind", lambda *given: bound.append(1) or bind(*given))
     monkeypatch.setattr("dnnlib.shortcut._tasks", {})

@@ -9,7 +9,7 @@ ON_OPENMPI = MPI4PY_LIBMPI="$(OPENMPI)/lib/libmpi.so.40" \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 CUDA ?= $(if $(findstring CUDA Version: 12,$(shell nvidia-smi 2>/dev/null)),cuda12,cuda13)
 
-.PHONY: run test test-all test-oldest test-openmpi drill-slurm test-peers test-cuda test-gpu lint docs bench bench-gpu gpu clean
+.PHONY: run test test-all test-oldest test-openmpi drill-slurm test-peers test-cuda test-gpu lint stub docs bench bench-gpu gpu clean
 
 run: $(VENV)/installed-base
 	$(BIN)/deuteron train -n 2
@@ -73,6 +73,11 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tools.editor_stub --check
+
+# What editors show of each class. Run it after a change to the arguments of one.
+stub: $(VENV)/installed-lint
+	$(BIN)/python -m tools.editor_stub
 
 # The manual as a site. Read it with `.venv/bin/python -m http.server -b localhost -d site`.
 docs: $(VENV)/installed-docs

@@ -1,7 +1,7 @@
 """Which weights, in which layout? LBANN's layers, each written once for every layout.
 
-Reading order: `layer`, `weights`, `initializers`, then `learning.fully_connected` and any other
-family; many build on `tensors` or `whole_samples`. `strategy` says how a sample is split in blocks,
+Reading order: `node`, `layer`, `weights`, `initializers`, then `learning.fully_connected` and any
+other family; many build on `tensors`. `strategy` says how a sample is split in blocks,
 `operator_layer` applies an operator, `graph` walks a graph of layers, and `proto` stores one.
 """
 

@@ -1,4 +1,4 @@
-"""The layer: a node of the user's graph and, on a private copy, its implementation."""
+"""The layer: what a node of the graph declares, and how it computes."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from dnnlib.core.placeholder import Array
 from dnnlib.expression import Function
 from layers.dims import same_axes
 from layers.initializers import Initializer
-from layers.links import flat_state
-from layers.naming import RankCounter, as_list, check_name
+from layers.naming import as_list, check_name
+from layers.node import OPTIONS, Node
 from layers.strategy import Blocked, strategy_mesh
 from layers.weights import Spread, Weights, WeightsProxy, WeightsShape
-from operators.declared.arguments import Declared, checked_count, unknown
+from operators.declared.arguments import checked_count, unknown
 from operators.declared.datatype import as_dtype
 
 Dims: TypeAlias = tuple[int, ...]
@@ -38,12 +38,9 @@ Form: TypeAlias = Pair | Blocked
 
 LAYOUTS: dict[str, Pair] = {"data_parallel": (STAR, VC), "model_parallel": (MC, MR)}
 
-_OPTIONS = "parents children weights name device data_layout datatype hint_layer"
-_OPTIONS += " grid_tag parallel_strategy freeze recompute"
 _STATE = "serial position input_dims output_dims grid dist dtype proxies step wants_gradient label"
 _STATE += " mesh feature_axes objection"
 _PLACING = {"data_layout", "parallel_strategy"}
-_counter = RankCounter("layer")
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Placement(NamedTuple):
     weights: list[Spread]
 
 
-class Layer(Declared):
+class Layer(Node):
     """The base of all layers (`lbann::Layer`). Positional arguments are its parents.
 
     A subclass declares its arguments as annotated attributes, and overrides what it needs of
@@ -106,66 +103,14 @@ class Layer(Declared):
     surveyed_input: ClassVar[int | None] = None
     """The input that `survey` must see whole, before any micro-batch is computed."""
 
-    global_count = _counter
-
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if taken := sorted(cls.arguments.keys() & f"{_OPTIONS} {_STATE}".split()):
+        if taken := sorted(cls.arguments.keys() & f"{OPTIONS} {_STATE}".split()):
             raise TypeError(
                 f"every layer has a {taken[0]!r}; rename that argument of {cls.__name__}"
             )
 
-    def __init__(
-        self,
-        *args: Layer | Iterable[Layer],
-        parents: Layer | Iterable[Layer] = (),
-        children: Layer | Iterable[Layer] = (),
-        weights: Weights | Iterable[Weights] = (),
-        name: str | None = None,
-        device: str | None = None,
-        data_layout: str | None = None,
-        datatype: Any = None,
-        hint_layer: Layer | None = None,
-        grid_tag: int | None = None,
-        parallel_strategy: dict[str, int] | None = None,
-        freeze: bool = False,
-        recompute: int | None = None,
-        **arguments: Any,
-    ) -> None:
-        self.serial = _counter.advance()
-        self.name = name or f"layer{self.serial}"
-        self.device, self.data_layout, self.datatype = device, data_layout, datatype
-        self.hint_layer, self.parallel_strategy = hint_layer, dict(parallel_strategy or {})
-        self.grid_tag, self.freeze, self.recompute = grid_tag, freeze, recompute
-        self.parents: list[Layer] = []
-        self.children: list[Layer] = []
-        self.weights: list[Weights] = []
-        self.parent_outputs: list[int] = []  # which output of each parent it reads, once set up
-        self.position = 0  # in the model's order; it keys the layer's random numbers
-        super().__init__(**arguments)
-        self.add_weights(weights)
-        # Link last, so that a call that fails leaves the graph as it was.
-        parents = self._only(Layer, [p for group in (*args, parents) for p in as_list(group)])
-        children = self._only(Layer, children)
-        self.add_parent(parents)
-        self.add_child(children)
-
-    # The graph
-
-    def add_parent(self, parent: Layer | Iterable[Layer]) -> None:
-        for layer in self._only(Layer, parent):
-            self.parents.append(layer)
-            layer.children.append(self)
-
-    def add_child(self, child: Layer | Iterable[Layer]) -> None:
-        for layer in self._only(Layer, child):
-            layer.add_parent(self)
-
-    def add_weights(self, weights: Weights | Iterable[Weights]) -> None:
-        self.weights.extend(self._only(Weights, weights))
-
-    def __call__(self, parent: Layer | Iterable[Layer]) -> None:
-        self.add_parent(parent)
+    # What a user asks
 
     def description(self) -> str:
         """The layer's kind, options and arguments, as LBANN prints them."""
@@ -401,10 +346,6 @@ class Layer(Declared):
 
         return [new(self.output_form(k), dims) for k, dims in enumerate(self.output_dims)]
 
-    @property
-    def label(self) -> str:
-        return f'{type(self).__name__} layer "{self.name}"'
-
     def _check_options(self) -> None:
         check_name(self.name)
         if self.data_layout and self.data_layout not in LAYOUTS:
@@ -419,31 +360,6 @@ class Layer(Declared):
         if found != expected and (expected is not None or not found):
             count = "at least 1" if expected is None else expected
             raise ValueError(f"it needs {count} parent layer(s), but has {found}")
-
-    def _only(self, kind: type, values: Any) -> list[Any]:
-        for value in (values := as_list(values)):
-            if not isinstance(value, kind):
-                raise TypeError(
-                    f"{self.label} expected a {kind.__name__} object, not {value!r}; only parent "
-                    "layers are passed by position, and everything else by keyword"
-                )
-        return list(values)
-
-    def _accepted_names(self) -> list[str]:
-        return [*self.arguments, *_OPTIONS.split()]
-
-    def __repr__(self) -> str:
-        return f"<{self.label}>"
-
-    def __copy__(self) -> Self:
-        vars(twin := object.__new__(type(self))).update(vars(self))
-        return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        return flat_state(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["own"])
 
 
 def form_name(form: Form) -> str:

@@ -46,6 +46,24 @@ class TensorLayer(Layer):
         return as_tensor(x, dims)
 
 
+class WholeSampleLayer(TensorLayer):
+    """A layer that runs data-parallel, whatever its `data_layout`, and so sends nothing itself.
+
+    `forward(*xs, y)` and `backward(*xs, dy, *dxs)` get this rank's samples as (samples, *dims)
+    arrays. There may be no samples at all.
+    """
+
+    can_split_samples = False
+
+    def _view(self, x: DistMatrix, dims: Dims) -> Array:
+        return samples(x, dims)
+
+
+def samples(matrix: DistMatrix, dims: Dims) -> Array:
+    """A view of the local matrix, which must hold whole samples, with the samples first."""
+    return matrix.local.T.reshape(matrix.local_width, *dims)
+
+
 def as_tensors(layer: Layer, *batches: Distributed) -> list[DistTensor]:
     """View mini-batches as tensors, with the input's dims if the layer has whole samples."""
     dims = layer.input_dims[0] if layer.whole_axes() else None

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import pydoc
 
+import jedi
 import pytest
 
 import deuteron as lbann
@@ -37,3 +38,19 @@ def test_help_shows_the_real_arguments_and_defaults():
             parameters = inspect.signature(value).parameters
             defaults = {name: parameters[name].default for name in value.arguments}
             assert defaults == {name: a.default for name, a in value.arguments.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("FullyConnected", "has_bias: bool | None=False"),
+        ("Scale", "constant: float | None="),  # which no file defines as a layer
+        ("Adam", "beta2: float | None=0.999"),
+        ("CallbackCheckpoint", "keep: int | None=2"),
+    ],
+)
+def test_an_editor_shows_them_too(name, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(jedi.settings, "cache_directory", str(tmp_path))
+    script = jedi.Script(f"import deuteron as lbann\nlbann.{name}(", project=jedi.Project(ROOT))
+    (signature,) = script.get_signatures()
+    assert expected in signature.to_string()

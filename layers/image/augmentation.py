@@ -12,7 +12,7 @@ from dnnlib import fn
 from dnnlib.core.placeholder import Array
 from layers.dims import require_dims
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer
+from layers.tensors import WholeSampleLayer
 
 
 class _Augmentation(WholeSampleLayer):

@@ -8,7 +8,7 @@ import dnnlib
 from dnnlib.core.placeholder import Array
 from layers.dims import require_dims
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer
+from layers.tensors import WholeSampleLayer
 
 
 class BilinearResize(WholeSampleLayer):

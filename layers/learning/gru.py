@@ -12,8 +12,8 @@ from dnnlib.kernels.maps import copied
 from layers.dims import require_dims
 from layers.initializers import UniformInitializer
 from layers.layer import Dims
+from layers.tensors import WholeSampleLayer
 from layers.weights import WeightsProxy
-from layers.whole_samples import WholeSampleLayer
 
 
 class _Affine(NamedTuple):

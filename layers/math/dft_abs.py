@@ -6,7 +6,7 @@ import numpy as np
 
 import dnnlib
 from dnnlib.core.placeholder import Array
-from layers.whole_samples import WholeSampleLayer
+from layers.tensors import WholeSampleLayer
 
 
 class DFTAbs(WholeSampleLayer):

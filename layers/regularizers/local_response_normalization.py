@@ -7,7 +7,7 @@ from dnnlib import fn
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.maps import copied
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer
+from layers.tensors import WholeSampleLayer
 
 
 class LocalResponseNormalization(WholeSampleLayer):

@@ -14,7 +14,7 @@ from dnnlib.kernels.lookup import as_column, gather, scatter
 from layers.dims import checked_axis, require_dims
 from layers.indices import refuse_strays
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer
+from layers.tensors import WholeSampleLayer
 from operators.declared.arguments import Ints
 
 

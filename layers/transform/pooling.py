@@ -14,8 +14,7 @@ from dnnlib.kernels import pooling
 from dnnlib.kernels.window import Window
 from layers.dims import require_dims
 from layers.layer import Dims
-from layers.tensors import TensorLayer
-from layers.whole_samples import WholeSampleLayer
+from layers.tensors import TensorLayer, WholeSampleLayer
 from layers.windows import per_axis, slid_over, spatial_extents
 from operators.declared.arguments import Ints
 

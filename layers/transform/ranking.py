@@ -18,7 +18,7 @@ from dnnlib.kernels.lookup import as_column, gather, scatter
 from layers.dims import require_dims
 from layers.indices import EXACT_IN_FLOAT32
 from layers.layer import Dims
-from layers.whole_samples import WholeSampleLayer
+from layers.tensors import WholeSampleLayer
 
 
 class Sort(WholeSampleLayer):

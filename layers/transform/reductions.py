@@ -15,8 +15,7 @@ from dnnlib import fn
 from dnnlib.core.placeholder import Array
 from layers.dims import checked_axis
 from layers.layer import Dims, Layer, Matrices
-from layers.tensors import TensorLayer
-from layers.whole_samples import WholeSampleLayer
+from layers.tensors import TensorLayer, WholeSampleLayer
 from operators.declared.arguments import Ints
 
 _SYNONYMS = {"add": "sum", "mul": "product", "maximum": "max", "minimum": "min"}

@@ -14,7 +14,7 @@ from dnnlib.core.placeholder import Array
 from dnnlib.kernels.ufuncs import add_rows, take_rows
 from layers.activations.identity import Identity
 from layers.layer import Dims, Layer, Matrices
-from layers.whole_samples import WholeSampleLayer, samples
+from layers.tensors import WholeSampleLayer, samples
 from operators.declared.arguments import Ints
 
 

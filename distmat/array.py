@@ -161,6 +161,11 @@ class DistArray(Drawable):
         if source.grid is not self._grid or source.shape != self._shape:
             raise ValueError(f"cannot copy {source} into {self}; they need one shape and one Grid")
 
+    def _twin(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
     def _checked_axis(self, axis: int) -> int:
         """Count an axis from 0, even if it is given from the end."""
         if not -self.ndim <= operator.index(axis) < self.ndim:

@@ -55,10 +55,6 @@ class ElementalMatrix(AbstractDistMatrix):
         self.resize(*_two_of("shape", shape))
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._dtype
-
-    @property
     def ldim(self) -> int:
         """The entries from one local column to the next (`LDim`), or row if it is row-major."""
         return max(int(max(self._local.strides)) // self._dtype.itemsize, 1)
@@ -284,11 +280,6 @@ class ElementalMatrix(AbstractDistMatrix):
             ):
                 self._align_axis(axis, align % self._stride(axis), constrain)
 
-    def _twin(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        return twin
-
     def _become_view(self, local: Array, locked: bool) -> None:
         self._local = read_only(local) if locked else local
         self._storage, self._viewing, self._locked = None, True, locked
@@ -339,6 +330,8 @@ class ElementalMatrix(AbstractDistMatrix):
 class ElementalVector:
     """A matrix of one column or one row, seen as having only its `axis`: 0 for a column."""
 
+    ndim = 1
+
     def __init__(self, matrix: ElementalMatrix, axis: int) -> None:
         self.matrix: Any = matrix.view()  # which cannot be resized
         self.axis = axis
@@ -346,6 +339,10 @@ class ElementalVector:
     @property
     def shape(self) -> tuple[int]:
         return (self.matrix.shape[self.axis],)
+
+    @property
+    def size(self) -> int:
+        return self.shape[0]
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -36,7 +36,7 @@ PACKAGES = [
     "dnnlib",
 ]
 BASES = {"Callback", "Initializer", "Layer", "Operator", "Optimizer", "Weights"}
-INHERITING = {"Callback", "DistMatrix", "DistTensor", "Model"}
+INHERITING = {"Callback", "DistMatrix", "DistTensor", "DistVector", "Model"}
 DOCTEST = re.compile(r"^>>> .*(\n.+)*", re.M)
 CODE_OR_LINK = re.compile(
     r"^```.*?^```|`[^`\n]*`|\]\((?P<path>[^\s:()#]+)(?P<anchor>#[^\s()]*)?\)", re.M | re.S

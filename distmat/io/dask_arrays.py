@@ -14,18 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import dnnlib
 from distmat.arguments import agreed, require_agreed
 from distmat.comm.replicas import digest
 from distmat.comm.verdict import failing_together
-from distmat.elemental import ElementalMatrix
-from distmat.io.npy import save
+from distmat.io.npy import PathLike, save
 from distmat.io.task_graph import TaskGraph
-from distmat.layout.distribution import STAR
 from distmat.layout.layout import WHOLE, Box, Layout, as_slices, box_size, intersect
-from distmat.transfer.moves import complete, transfer
-from distmat.transfer.redistribution import Matrix, copy
-from dnnlib.core.memory import to_device, to_host
+from distmat.transfer.copy import from_block
+from distmat.transfer.redistribution import Matrix
+from dnnlib.core.memory import to_host
 from dnnlib.core.placeholder import Array
 
 
@@ -106,32 +103,26 @@ def _queues(graph: TaskGraph, chunks: Sequence[int], target: Any) -> list[list[i
 def _scatter(entries: Array, root: int, view: Any) -> None:
     mesh = view.layout.mesh
     place = tuple((dim, mesh.index(root, (dim,))) for dim in mesh.dims)
-    layouts = Layout(mesh, (WHOLE,) * len(view.shape), root=place), view.layout
-    entries = to_device(entries, view.backend.device)
-    with dnnlib.using(view.backend):
-        complete(transfer(view.grid.comm, view.shape, layouts, entries, view.local, wait=True))
+    from_block(entries, Layout(mesh, (WHOLE,) * view.ndim, root=place), view)
 
 
-def to_dask(
-    a: ElementalMatrix, shape: tuple[int, ...], chunks: Any, path: str | os.PathLike[str] | None
-) -> Any:
+def to_dask(a: Any, chunks: Any, path: PathLike | None) -> Any:
     """Make a Dask array of `a`. Dask runs tasks where it likes, so they must not communicate."""
     import dask.array
     from dask.base import tokenize
 
-    chunks = dask.array.core.normalize_chunks(chunks, shape, dtype=a.dtype)
+    chunks = dask.array.core.normalize_chunks(chunks, a.shape, dtype=a.dtype)
     if path is None:
-        copy(a, whole := a.like((STAR, STAR)))
-        entries = to_host(whole.local).reshape(shape)
+        entries = a.to_numpy()
         source: Any = _InMemory(entries)
         identity: Any = digest(entries)
     else:
-        save(a, shape, path)
+        save(a, path)
         with failing_together(a.grid.comm):
             path = Path(path).resolve()
-            source = _InFile(identity := _Version.of(path), shape, a.dtype)
+            source = _InFile(identity := _Version.of(path), a.shape, a.dtype)
     name = f"distmat-{tokenize(identity, chunks)}"  # the same on all ranks
-    return dask.array.from_array(source, chunks, name, meta=np.empty((0,) * len(shape), a.dtype))
+    return dask.array.from_array(source, chunks, name, meta=np.empty((0,) * a.ndim, a.dtype))
 
 
 class _InMemory:

@@ -9,32 +9,37 @@ from __future__ import annotations
 import io
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from distmat.array import checked_dtype
 from distmat.comm.verdict import failing_together
-from distmat.elemental import ElementalMatrix
+from distmat.elemental import ElementalMatrix, matrix_of
 from distmat.io.files import check_suffix, replacing_together
-from distmat.io.stacking import even_bounds, from_block, stacked_layout, to_block
+from distmat.io.stacking import stacked_layout
+from distmat.layout.layout import Blocks
+from distmat.transfer.copy import from_block, to_block
 from distmat.transfer.redistribution import Matrix
 
+PathLike: TypeAlias = str | os.PathLike[str]
 
-def save(a: ElementalMatrix, shape: tuple[int, ...], path: str | os.PathLike[str]) -> None:
-    """Write `a` as an array of its own shape, or of one axis if it is a row or a column.
+
+def save(array: Any, path: PathLike) -> None:
+    """Write a matrix, or a vector as an array of one axis.
 
     The file takes its name only when it is whole, so a failure leaves an older one as it was.
     """
+    a: ElementalMatrix = matrix_of(array)
     comm, path = a.grid.comm, Path(path)
     check_suffix(path, ".npy")
     # The longer axis is the slow one in the file, so that every rank has some of it to write.
     by_columns = a.width > a.height
     header = io.BytesIO()
-    description = {"descr": a.dtype.str, "fortran_order": by_columns, "shape": shape}
+    description = {"descr": a.dtype.str, "fortran_order": by_columns, "shape": array.shape}
     np.lib.format.write_array_header_1_0(header, description)
     a = a if by_columns else a.T
-    bounds = even_bounds(a.width, a.grid)
+    bounds = Blocks.even((), a.width, comm.size).bounds
     block = to_block(a, stacked_layout(a.grid, 1, bounds))
     with replacing_together(comm, path) as draft, draft.open("r+b") as file:
         if comm.rank == 0:
@@ -45,14 +50,14 @@ def save(a: ElementalMatrix, shape: tuple[int, ...], path: str | os.PathLike[str
         os.fsync(file.fileno())
 
 
-def load(model: Matrix, path: str | os.PathLike[str]) -> tuple[Matrix, int]:
+def load(model: Matrix, path: PathLike) -> tuple[Matrix, int]:
     """A matrix distributed like `model`, and the file's number of axes. One axis is a column."""
     grid = model.grid
     with failing_together(grid.comm):
         ndim = (stored := _mapped(path)).ndim
         stored = stored if ndim == 2 else stored[:, None]
         axis = int(not stored.flags.c_contiguous)
-        bounds = even_bounds(stored.shape[axis], grid)
+        bounds = Blocks.even((), stored.shape[axis], grid.size).bounds
         own = slice(*bounds[grid.rank : grid.rank + 2])
         block = np.array(stored[:, own] if axis else stored[own], checked_dtype(stored.dtype))
     if len(set(grid.comm.allgather_object((stored.shape, stored.dtype, axis, ndim)))) > 1:
@@ -62,7 +67,7 @@ def load(model: Matrix, path: str | os.PathLike[str]) -> tuple[Matrix, int]:
     return matrix, ndim
 
 
-def _mapped(path: str | os.PathLike[str]) -> Any:
+def _mapped(path: PathLike) -> Any:
     try:
         stored: Any = np.lib.format.open_memmap(path, mode="r")
         checked_dtype(stored.dtype)

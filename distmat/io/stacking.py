@@ -1,4 +1,4 @@
-"""Matrices from what each rank holds, and to and from consecutive blocks, as files have them."""
+"""Matrices from what each rank holds: its local matrix, or one of some consecutive blocks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-import dnnlib
 from distmat.array import checked_dtype
 from distmat.comm.grid import Grid
 from distmat.comm.replicas import UNSEEDED, digest
@@ -16,37 +15,15 @@ from distmat.comm.verdict import failing_together
 from distmat.elemental import ElementalMatrix
 from distmat.layout.distribution import VC, VR
 from distmat.layout.layout import WHOLE, Blocks, Box, Layout, box_shape
-from distmat.transfer.moves import complete, transfer
+from distmat.transfer.copy import from_block
 from distmat.transfer.redistribution import Matrix
-from dnnlib.core.memory import as_array, to_device, to_host
-from dnnlib.core.placeholder import Array
+from dnnlib.core.memory import as_array
 
 
 def stacked_layout(grid: Grid, axis: int, bounds: Sequence[int]) -> Layout:
     """Return the layout in which rank k has bounds[k]:bounds[k + 1] along `axis`."""
     split = Blocks((VC if grid.order == "column" else VR).dims, tuple(bounds))
     return Layout(grid.mesh, (WHOLE, split) if axis else (split, WHOLE))
-
-
-def even_bounds(extent: int, grid: Grid) -> tuple[int, ...]:
-    return Blocks.even((), extent, grid.size).bounds
-
-
-def to_block(a: ElementalMatrix, layout: Layout) -> Array:
-    """Return this rank's block of the matrix in that layout, on the host."""
-    shape = box_shape(layout.stored(a.shape, a.grid.rank))
-    block = dnnlib.empty(shape, a.dtype, device=a.backend.device)
-    _move(a, (a.layout, layout), a.local, block)
-    return to_host(block)
-
-
-def from_block(block: Array, layout: Layout, a: ElementalMatrix) -> None:
-    _move(a, (layout, a.layout), to_device(block, a.backend.device), a.local)
-
-
-def _move(a: ElementalMatrix, layouts: tuple[Layout, Layout], source: Array, target: Array) -> None:
-    with dnnlib.using(a.backend):
-        complete(transfer(a.grid.comm, a.shape, layouts, source, target, wait=True))
 
 
 def from_local(model: Matrix, local: Any, shape: Sequence[int] | None, axis: int | None) -> Matrix:

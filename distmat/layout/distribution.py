@@ -25,7 +25,8 @@ class Dist(enum.Enum):
 
     @cached_property
     def dims(self) -> Dims:
-        return _DIMS[self.name]
+        """The dimensions of the mesh that it deals over. MC, MR and MD each name their own."""
+        return {VC: ("MC", "MR"), VR: ("MR", "MC"), STAR: (), CIRC: ()}.get(self, (self.name,))
 
     @cached_property
     def coarse(self) -> Dist:
@@ -37,16 +38,6 @@ class Dist(enum.Enum):
 
     __str__ = __repr__
 
-
-_DIMS: dict[str, Dims] = {
-    "MC": ("MC",),
-    "MR": ("MR",),
-    "VC": ("MC", "MR"),
-    "VR": ("MR", "MC"),
-    "MD": ("MD",),
-    "STAR": (),
-    "CIRC": (),
-}
 
 MC, MR, VC, VR, MD, STAR, CIRC = Dist
 

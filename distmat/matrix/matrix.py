@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
@@ -27,8 +26,6 @@ from distmat.transfer.redistribution import copy
 from dnnlib.core.backend import Backend
 from dnnlib.core.memory import to_host
 from dnnlib.kernels.maps import Reduction
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 
 class DistMatrix(ElementalMatrix, NumpyMethods):
@@ -104,25 +101,13 @@ class DistMatrix(ElementalMatrix, NumpyMethods):
         return dask_arrays.from_dask(cls(grid, dist, **options), array, "the array of from_dask")
 
     @classmethod
-    def load(cls, path: PathLike, grid: Grid, dist: Pair = (MC, MR), **options: Any) -> Any:
+    def load(cls, path: npy.PathLike, grid: Grid, dist: Pair = (MC, MR), **options: Any) -> Any:
         """Read a `.npy` file, each rank a share of it. The options are `from_numpy`'s.
 
         A file with one axis gives a DistVector, which lies as a column.
         """
         matrix, ndim = npy.load(cls(grid, dist, **options), path)
         return matrix if ndim == 2 else DistVector(matrix, 0)
-
-    def save(self, path: PathLike) -> None:
-        """Write one `.npy` file that `numpy.load` reads, each rank a share of it."""
-        npy.save(self, self.shape, path)
-
-    def to_dask(self, chunks: Any = "auto", path: PathLike | None = None) -> Any:
-        """A Dask array of the whole matrix, which each rank may then compute on by itself.
-
-        It is gathered into every rank's memory, unless there is a `path`: then it is saved there,
-        and read chunk by chunk. The graph holds only the path, so it is cheap to send to a cluster.
-        """
-        return dask_arrays.to_dask(self, self.shape, chunks, path)
 
     def to_numpy(self) -> NDArray[Any]:
         """The whole matrix, as a new array on every rank."""

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distmat.elemental import ElementalVector
-from distmat.io import dask_arrays, npy
 from distmat.matrix.numpy_api.methods import NumpyMethods
 from distmat.pictures import Drawable
 from distmat.pictures.figure import Figure, figure_of
@@ -40,14 +38,6 @@ class DistVector(ElementalVector, NumpyMethods, Drawable):
         """The whole vector, as a new array on every rank."""
         whole: NDArray[Any] = self.matrix.to_numpy()
         return whole.reshape(-1)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one `.npy` file with one axis, each rank a share of it."""
-        npy.save(self.matrix, self.shape, path)
-
-    def to_dask(self, chunks: Any = "auto", path: str | os.PathLike[str] | None = None) -> Any:
-        """A Dask array with one axis, made as by `DistMatrix.to_dask`."""
-        return dask_arrays.to_dask(self.matrix, self.shape, chunks, path)
 
     def __getattr__(self, name: str) -> Any:
         # A name that NumPy has too, such as `resize`, would mean something else on the matrix.

@@ -21,8 +21,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import dnnlib
 from distmat.layout.layout import Blocks, Box, Layout, box_size, common, locate
-from distmat.tensor.tensor import DistTensor, start_adding
+from distmat.tensor.tensor import DistTensor
 from distmat.transfer.copy import start_copy
+from distmat.transfer.moves import start_adding
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.window import Window
 

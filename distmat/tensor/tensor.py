@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy as objects
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NoReturn, Self
 
@@ -20,22 +19,14 @@ from distmat.io.dask_arrays import deal_chunks, require_known_size
 from distmat.io.task_graph import is_dask_array
 from distmat.layout.blocking import Groups, Halo, block_layout
 from distmat.layout.distribution import STAR, VC, Pair
-from distmat.layout.layout import (
-    WHOLE,
-    Blocks,
-    Box,
-    Cyclic,
-    Layout,
-    intersect,
-    locate,
-)
+from distmat.layout.layout import WHOLE, Blocks, Box, Cyclic, Layout, intersect, locate
 from distmat.layout.mesh import Dims
 from distmat.layout.planner import Route, plan
 from distmat.matrix.matrix import DistMatrix
 from distmat.pictures.figure import Figure, tensor_figure
 from distmat.transfer import redistribution
 from distmat.transfer.copy import start_copy
-from distmat.transfer.moves import start_adding_back
+from distmat.transfer.moves import start_adding
 from dnnlib.core.backend import Backend, current_backend
 from dnnlib.core.memory import to_host
 from dnnlib.core.placeholder import Array
@@ -162,7 +153,7 @@ class DistTensor(DistArray):
         self, local: Array, layout: Layout | None = None, shape: Sequence[int] | None = None
     ) -> Self:
         """A view that is distributed like this tensor, or as `layout`, over other entries."""
-        view = objects.copy(self)
+        view = self._twin()
         view._local = local
         view._layout, view._shape = layout or self.layout, tuple(shape or self.shape)
         return view
@@ -257,14 +248,6 @@ class DistTensor(DistArray):
 
     def __repr__(self) -> str:
         return f"DistTensor({'×'.join(map(str, self.shape))} {self.dtype} {self.layout})"
-
-
-def start_adding(
-    source: DistTensor, target: DistTensor, with_own: bool = True
-) -> Callable[[], None]:
-    """Send all that `source` stores to its owners. The result adds what comes to `target`."""
-    layout, arrays = source.layout.T, (source.local.T, target.interior.T)
-    return start_adding_back(source.grid.comm, source.shape[::-1], layout, *arrays, with_own)
 
 
 def as_tensor(x: DistMatrix | DistTensor, dims: Sequence[int] | None = None) -> DistTensor:

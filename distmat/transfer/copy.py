@@ -7,9 +7,11 @@ from typing import TypeVar
 
 import dnnlib
 from distmat.array import DistArray
+from distmat.layout.layout import Layout, box_shape
 from distmat.layout.planner import plan
-from distmat.transfer.moves import complete, started, transfer
-from dnnlib.core.memory import overlap, read_only, to_device
+from distmat.transfer.moves import Steps, transfer
+from dnnlib.core.memory import overlap, read_only, to_device, to_host
+from dnnlib.core.placeholder import Array
 from dnnlib.kernels.maps import copied
 
 Target = TypeVar("Target", bound=DistArray)
@@ -28,21 +30,19 @@ def start_copy(source: DistArray, target: DistArray, wait: bool = False) -> Call
         if overlap(entries, local) and (source is not target or layout != target.layout.bare):
             entries = copied(entries, source.order)
         if source.order == target.order == "C":  # messages are packed by columns
-            entries, local, shape, layouts = (
-                entries.T,
-                local.T,
-                shape[::-1],
-                (layout.T, target.layout.T),
-            )
+            entries, local = entries.T, local.T
+            shape, layouts = shape[::-1], (layout.T, target.layout.T)
         steps = transfer(source.grid.comm, shape, layouts, entries, local, wait)
         if wait:
-            complete(steps)
+            _complete(steps)
             return lambda: None
-        rest = started(steps)
+        first = next(steps, None)
 
     def finish() -> None:
         with dnnlib.using(target.backend):
-            rest()
+            if first is not None:
+                first.wait()
+            _complete(steps)
 
     return finish
 
@@ -56,3 +56,24 @@ def proxy(source: DistArray, target: Target) -> Target:
         return target.with_local(read_only(source.local))
     start_copy(source, target, wait=True)()
     return target
+
+
+def to_block(a: DistArray, layout: Layout) -> Array:
+    """Return this rank's block of the array in that layout, on the host."""
+    shape = box_shape(layout.stored(a.shape, a.grid.rank))
+    block = dnnlib.empty(shape, a.dtype, device=a.backend.device)
+    with dnnlib.using(a.backend):
+        _complete(transfer(a.grid.comm, a.shape, (a.layout, layout), a.local, block, wait=True))
+    return to_host(block)
+
+
+def from_block(block: Array, layout: Layout, a: DistArray) -> None:
+    """Fill the array from each rank's block of it in that layout."""
+    block = to_device(block, a.backend.device)
+    with dnnlib.using(a.backend):
+        _complete(transfer(a.grid.comm, a.shape, (layout, a.layout), block, a.local, wait=True))
+
+
+def _complete(steps: Steps) -> None:
+    for request in steps:
+        request.wait()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import dnnlib
+from distmat.array import DistArray
 from distmat.comm import collective
 from distmat.comm.communicator import Communicator, Request
 from distmat.layout.layout import NO_ENTRIES, Box, Layout, box_shape, common, locate_range
@@ -49,30 +49,25 @@ def transfer(
             schedule = _schedule(move, shape, comm.rank)
             group = comm.subset(schedule.group, move.comm_name)
             remark(move)
-            yield from _MOVES[move.kind](group, move, schedule, source, result, wait)
+            yield from _carry_out(move, group, schedule, source, result, wait)
         source = result
 
 
-def start_adding_back(
-    comm: Communicator,
-    shape: tuple[int, ...],
-    layout: Layout,
-    source: Array,
-    target: Array,
-    with_own: bool,
-) -> Callable[[], None]:
-    """The adjoint of a halo exchange: what each rank stores in `source` goes to its owner.
+def start_adding(source: DistArray, target: DistArray, with_own: bool = True) -> Callable[[], None]:
+    """The adjoint of a tensor's halo exchange: what each rank stores of `source` goes to its owner.
 
-    The result waits, and adds what has come to `target`, which holds just the owned entries.
+    The result waits, and adds what has come to the entries that this rank owns of `target`.
     """
+    # Tensors are row-major, and messages are packed by columns.
+    comm, layout, terms = source.grid.comm, source.layout.T, source.local.T
     (move,) = plan(layout.bare, layout) or [Move("halo exchange", layout, layout)]
-    schedule = _schedule(move, shape, comm.rank)
+    schedule = _schedule(move, source.shape[::-1], comm.rank)
     group = comm.subset(schedule.group, move.comm_name)
     remark(Move(move.kind, move.target, move.source, move.dims))
-    pieces = _views(source, schedule.incoming)
-    places = _views(target, schedule.outgoing)
+    pieces = _views(terms, schedule.incoming)
+    places = _views(target.interior.T, schedule.outgoing)
     own = [(pieces[group.rank], places[group.rank])] if with_own else []
-    pieces[group.rank] = places[group.rank] = source[:0]
+    pieces[group.rank] = places[group.rank] = terms[:0]
     buffer = dnnlib.empty([sum(_sizes(places))], source.dtype)
     request = group.alltoall(_pack(pieces), buffer, _sizes(pieces), _sizes(places), wait=False)
 
@@ -81,23 +76,6 @@ def start_adding_back(
         for term, total in (*own, *zip(_slots(buffer, places), places, strict=True)):
             if total.size:
                 dnnlib.entrywise(lambda a, b: a + b, total, term, out=total)
-
-    return finish
-
-
-def complete(steps: Steps) -> None:
-    """Take steps that wait for their own collectives."""
-    for _ in steps:
-        pass
-
-
-def started(steps: Steps) -> Callable[[], None]:
-    """Take the steps up to their first collective. The result takes the rest."""
-    first = next(steps, None)
-
-    def finish() -> None:
-        for request in itertools.chain([first] if first else [], steps):
-            request.wait()
 
     return finish
 
@@ -130,42 +108,34 @@ def _views(array: Array, parts: Sequence[tuple[slice, ...]]) -> list[Array]:
     return [nothing if NO_ENTRIES in slices else array[slices] for slices in parts]
 
 
-def _filter(
-    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
+def _carry_out(
+    move: Move, comm: Communicator, schedule: _Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
-    """Keep a part of what is here already. The adjoint of an all-gather of replicas."""
-    dnnlib.copy(source[schedule.outgoing[0]], target[schedule.incoming[0]])
-    yield from ()
-
-
-def _all_gather(
-    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
-) -> Steps:
-    places = _views(target, schedule.incoming)
+    if move.kind == "filter":  # the adjoint of an all-gather of replicas: keep a part
+        dnnlib.copy(source[schedule.outgoing[0]], target[schedule.incoming[0]])
+        return
+    if move.kind in ("all-to-all", "halo exchange"):
+        yield from _all_to_all(comm, schedule, source, target, wait)
+        return
+    pieces = _views(source, schedule.outgoing) if move.kind == "reduce-scatter" else [source]
+    places = _views(target, schedule.incoming) if move.kind == "all-gather" else [target]
     inbox = _Inbox(places, source)
-    yield comm.allgather(_pack([source]), inbox.buffer, _sizes(places), wait)
-    inbox.unpack()
-
-
-def _reduce_scatter(
-    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
-) -> Steps:
-    pieces = _views(source, schedule.outgoing)
-    inbox = _Inbox([target], source)
-    yield comm.reduce_scatter(_pack(pieces), inbox.buffer, _sizes(pieces), wait)
-    inbox.unpack()
-
-
-def _all_reduce(
-    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
-) -> Steps:
-    inbox = _Inbox([target], source)
-    yield comm.allreduce(_pack([source]), inbox.buffer, wait=wait)
+    match move.kind:
+        case "all-gather":
+            yield comm.allgather(_pack(pieces), inbox.buffer, _sizes(places), wait)
+        case "reduce-scatter":
+            yield comm.reduce_scatter(_pack(pieces), inbox.buffer, _sizes(pieces), wait)
+        case "all-reduce":
+            yield comm.allreduce(_pack(pieces), inbox.buffer, wait=wait)
+        case "permute":  # the two layouts have the same shards, on other ranks
+            have, want = (_shards(layout, schedule.group) for layout in (move.source, move.target))
+            to, origin = want.index(have[comm.rank]), have.index(want[comm.rank])
+            yield comm.sendrecv(_pack(pieces), to, inbox.buffer, origin, wait)
     inbox.unpack()
 
 
 def _all_to_all(
-    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
+    comm: Communicator, schedule: _Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
     pieces = _views(source, schedule.outgoing)
     places = _views(target, schedule.incoming)
@@ -179,32 +149,10 @@ def _all_to_all(
     inbox.unpack(*late)
 
 
-def _permute(
-    comm: Communicator, move: Move, schedule: _Schedule, source: Array, target: Array, wait: bool
-) -> Steps:
-    """Move between two layouts that have the same shards on other ranks."""
-    have, want = (_shards(layout, schedule.group) for layout in (move.source, move.target))
-    to, origin = want.index(have[comm.rank]), have.index(want[comm.rank])
-    inbox = _Inbox([target], source)
-    yield comm.sendrecv(_pack([source]), to, inbox.buffer, origin, wait)
-    inbox.unpack()
-
-
 @lru_cache(maxsize=1024)
 def _shards(layout: Layout, group: tuple[int, ...]) -> list[Box]:
     """A label for each rank's shard, even an empty one: its part of an array with room for all."""
     return [layout.owned([len(layout.mesh.ranks)] * len(layout.axes), rank) for rank in group]
-
-
-_MOVES: dict[str, Callable[[Communicator, Move, _Schedule, Array, Array, bool], Steps]] = {
-    "filter": _filter,
-    "all-gather": _all_gather,
-    "reduce-scatter": _reduce_scatter,
-    "all-reduce": _all_reduce,
-    "permute": _permute,
-    "all-to-all": _all_to_all,
-    "halo exchange": _all_to_all,
-}
 
 
 def _sizes(pieces: Sequence[Array]) -> list[int]:

@@ -27,7 +27,7 @@ from distmat.matrix.numpy_api.operands import (
     stand_in,
     with_axes,
 )
-from distmat.transfer.redistribution import copy
+from distmat.transfer import redistribution
 
 
 def call_function(
@@ -163,11 +163,9 @@ def _full_like(a: Any, fill_value: complex, dtype: Any = None, order: Any = "K")
 
 
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
-    return _converted_copy(x, dtype) if copy or x.dtype != dtype else x
-
-
-def _converted_copy(a: Any, dtype: Any) -> Any:
-    copy(matrix_of(a), matrix_of(result := _empty_like(a, dtype)))
+    if not copy and x.dtype == dtype:
+        return x
+    redistribution.copy(matrix_of(x), matrix_of(result := _empty_like(x, dtype)))
     return result
 
 
@@ -203,7 +201,7 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.transpose: _transpose,
     np.squeeze: _squeeze,
     np.astype: _astype,
-    np.copy: lambda a, order="K": _converted_copy(a, a.dtype),
+    np.copy: lambda a, order="K": _astype(a, a.dtype),
     np.empty_like: _empty_like,
     np.zeros_like: lambda a, dtype=None, order="K": _full_like(a, 0, dtype),
     np.ones_like: lambda a, dtype=None, order="K": _full_like(a, 1, dtype),

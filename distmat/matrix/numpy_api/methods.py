@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn, Self
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from distmat.elemental import matrix_of
+from distmat.io import dask_arrays, npy
 from distmat.matrix import level1
 from distmat.matrix.numpy_api import indexing
 from distmat.matrix.numpy_api.functions import call_function
@@ -28,14 +28,6 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 class NumpyMethods(NDArrayOperatorsMixin):
     """What makes a distributed array answer as NumPy's does. All ranks must make each call."""
-
-    @property
-    def ndim(self) -> int:
-        return len(axes_of(self))
-
-    @property
-    def size(self) -> int:
-        return math.prod(shape_of(self))
 
     def __len__(self) -> int:
         return shape_of(self)[0]
@@ -64,6 +56,18 @@ class NumpyMethods(NDArrayOperatorsMixin):
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self.copy()  # on the same grid
+
+    def save(self, path: npy.PathLike) -> None:
+        """Write one `.npy` file that `numpy.load` reads, each rank a share of it."""
+        npy.save(self, path)
+
+    def to_dask(self, chunks: Any = "auto", path: npy.PathLike | None = None) -> Any:
+        """A Dask array of all entries, which each rank may then compute on by itself.
+
+        It is gathered into every rank's memory, unless there is a `path`: then it is saved there,
+        and read chunk by chunk. The graph holds only the path, so it is cheap to send to a cluster.
+        """
+        return dask_arrays.to_dask(self, chunks, path)
 
     def fill(self, value: complex) -> None:
         level1.fill(matrix_of(self), value)

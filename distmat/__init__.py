@@ -6,7 +6,7 @@ Importing this package does not start MPI. Reading order:
 2. `comm`: the grid, and the door that every message goes through.
 3. `array`, `transfer`: the one distributed array, and its one copy.
 4. `abstract`, `elemental`, `matrix`: Elemental's face of it, with Gemm and NumPy's interface.
-5. `tensor`: distconv's face. `generic` has the maps and reductions that take either.
+5. `tensor`: distconv's face. `maps` has the copy, maps and reductions that take either.
 6. `io`: entries in and out. `arguments` compares what all ranks must pass alike.
 7. `pictures` and `testing` are for users.
 """
@@ -19,15 +19,14 @@ from distmat.comm.grid import Grid
 from distmat.comm.simulated import simulate
 from distmat.comm.tracing import trace
 from distmat.comm.world import world
-from distmat.generic import copy, entrywise_map, partial_sums, reduce
 from distmat.layout.distribution import CIRC, MC, MD, MR, PAIRS, STAR, VC, VR, Dist
+from distmat.maps import copy, entrywise_map, partial_sums, reduce
 from distmat.matrix.level1 import axpy, axpy_contract, fill, hadamard, scale, transpose, zero
 from distmat.matrix.maps import index_dependent_map
-from distmat.matrix.matrix import DistMatrix
+from distmat.matrix.matrix import DistMatrix, DistVector
 from distmat.matrix.reductions import dot, norm, nrm2
 from distmat.matrix.sampling import bernoulli, gaussian, uniform
 from distmat.matrix.summa import gemm, local_product
-from distmat.matrix.vector import DistVector
 from distmat.tensor.tensor import DistTensor
 from distmat.transfer.redistribution import contract, read_proxy
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from distmat.comm.verdict import failing_together
 from distmat.layout.layout import as_slices
-from distmat.matrix.matrix import DistMatrix
-from distmat.matrix.vector import DistVector
+from distmat.matrix.matrix import DistMatrix, DistVector
 from distmat.transfer.redistribution import read_proxy, require_one_grid
 from dnnlib.core.memory import as_array
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import dnnlib
 from distmat import DistMatrix, DistTensor
-from distmat.generic import Distributed
+from distmat.maps import Distributed
 from distmat.tensor.tensor import as_tensor
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.maps import copied

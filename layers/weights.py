@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 import dnnlib
 from distmat import MC, MR, STAR, VC, Dist, DistArray, DistMatrix, Grid, local_product
-from distmat.generic import add_up, new_matrix
 from distmat.layout.distribution import Pair, pair_name
 from distmat.layout.layout import Layout
+from distmat.maps import add_up, new_matrix
 from distmat.transfer.copy import proxy, start_copy
 from dnnlib.core.memory import as_array, to_host
 from dnnlib.core.placeholder import Array

@@ -10,7 +10,7 @@ import numpy as np
 
 import dnnlib
 from distmat import STAR, VC, DistMatrix, DistTensor, copy, read_proxy
-from distmat.generic import Distributed, add_up
+from distmat.maps import Distributed, add_up
 from distmat.tensor.tensor import as_tensor
 from layers.layer import Form
 from layers.strategy import Blocked

@@ -11,8 +11,8 @@ import numpy as np
 import dnnlib
 from deuteron.data.fields import ArrayField, Field, as_field
 from distmat import STAR, VC, DistMatrix, DistTensor, copy
-from distmat.generic import Distributed
 from distmat.layout.layout import as_slices
+from distmat.maps import Distributed
 from distmat.tensor.tensor import as_tensor
 from dnnlib import Backend
 from dnnlib.core.memory import assign

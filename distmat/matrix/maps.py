@@ -20,7 +20,7 @@ from dnnlib.kernels.maps import Reduction, copied, neutral_element, reduction_dt
 def entrywise_map(
     function: Function, *operands: Any, out: ElementalMatrix | Sequence[ElementalMatrix]
 ) -> None:
-    """Do `generic.entrywise_map` on matrices, which may broadcast a single row or column."""
+    """Do `distmat.entrywise_map` on matrices, which may broadcast a single row or column."""
     outputs = list(out) if isinstance(out, Sequence) else [out]
     arrays, targets = local_arguments(operands, outputs)
     dnnlib.entrywise(function, *arrays, out=targets, backend=outputs[0].backend)
@@ -51,13 +51,6 @@ def local_arguments(
     return [_apart_from(targets, x) for x in _local_operands(model, operands)], targets
 
 
-def partial_sums(
-    function: Function, a: Matrix, *others: Any, axis: int, dtype: DTypeLike | None = None
-) -> Matrix:
-    """Do `generic.partial_sums` down the columns (axis 0) or along the rows of a matrix."""
-    return _local_reduce(function, a, others, axis, "sum", dtype)
-
-
 def reduce(
     function: Function,
     a: Matrix,
@@ -66,14 +59,14 @@ def reduce(
     op: Reduction = "sum",
     dtype: DTypeLike | None = None,
 ) -> Matrix:
-    """Do `generic.reduce` on a matrix."""
-    result = _local_reduce(function, a, others, axis, op, dtype)
+    """Do `distmat.reduce` on a matrix."""
+    result = local_reduce(function, a, others, axis, op, dtype)
     comm, result.partial = a.grid.comm_over(result.partial.dims), STAR
     comm.allreduce(result.local.T, op=op)
     return result
 
 
-def _local_reduce(
+def local_reduce(
     function: Function,
     a: Matrix,
     others: Sequence[Any],
@@ -81,6 +74,7 @@ def _local_reduce(
     op: Reduction,
     dtype: DTypeLike | None,
 ) -> Matrix:
+    """Reduce each rank's own entries. The result is partial over whatever splits the axis."""
     require_one_grid("a reduction", a)
     if axis not in (0, 1, None):
         raise ValueError(f"axis must be 0 (down the columns) or 1 (along the rows), not {axis!r}")

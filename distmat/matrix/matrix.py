@@ -1,4 +1,4 @@
-"""The distributed matrix (`El::DistMatrix`)."""
+"""The distributed matrix (`El::DistMatrix`), and the vector that NumPy would give of it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 import dnnlib
@@ -13,15 +14,15 @@ from distmat.arguments import agreed, require_agreed
 from distmat.array import as_whole_array
 from distmat.comm.communicator import Communicator
 from distmat.comm.grid import Grid
-from distmat.elemental import ElementalMatrix, require_writable
+from distmat.elemental import ElementalMatrix, ElementalVector, require_writable
 from distmat.io import dask_arrays, npy, stacking
 from distmat.io.task_graph import is_dask_array
 from distmat.layout.distribution import MC, MR, STAR, Pair, pair_name
 from distmat.layout.planner import Route
 from distmat.matrix.level1 import exact_scalar
 from distmat.matrix.numpy_api.methods import NumpyMethods
-from distmat.matrix.vector import DistVector
-from distmat.pictures.figure import Figure, matrix_figure
+from distmat.pictures import Drawable
+from distmat.pictures.figure import Figure, figure_of, matrix_figure
 from distmat.transfer.redistribution import copy
 from dnnlib.core.backend import Backend
 from dnnlib.core.memory import to_host
@@ -185,3 +186,41 @@ class DistMatrix(ElementalMatrix, NumpyMethods):
         details += [f"root={self.root}"] if self.root else []
         details += [f"partial={self.partial}"] if self.partial is not STAR else []
         return f"DistMatrix({', '.join(details)})"
+
+
+class DistVector(ElementalVector, NumpyMethods, Drawable):
+    """A row or a column of a DistMatrix with one axis, as `a[i]`, `a @ x` or `a.sum(axis=0)` give.
+
+    It broadcasts, multiplies and takes norms as a 1-D array does. Elemental has no such type, so
+    its functions and members, such as `axpy` and `local`, see the 1×n or m×1 `matrix` behind it.
+
+    >>> a = DistMatrix.from_numpy(np.eye(2), Grid())
+    >>> float(np.linalg.norm(a @ np.array([4, 5]) - np.ones(2)))
+    5.0
+    """
+
+    @property
+    def T(self) -> Self:
+        """The same vector, as in NumPy. The `matrix` behind it is transposed."""
+        return type(self)(self.matrix.T, 1 - self.axis)
+
+    def redistribute(self, *arguments: Any, **options: Any) -> Self:
+        """A copy whose `matrix` lies in another distribution."""
+        return type(self)(self.matrix.redistribute(*arguments, **options), self.axis)
+
+    def to_numpy(self) -> NDArray[Any]:
+        """The whole vector, as a new array on every rank."""
+        whole: NDArray[Any] = self.matrix.to_numpy()
+        return whole.reshape(-1)
+
+    def __getattr__(self, name: str) -> Any:
+        # A name that NumPy has too, such as `resize`, would mean something else on the matrix.
+        if name.startswith("_") or hasattr(np.ndarray, name) or not hasattr(self.matrix, name):
+            raise AttributeError(f"a DistVector has no {name!r}; use its to_numpy() or its .matrix")
+        return getattr(self.matrix, name)
+
+    def _figure(self) -> Figure:
+        return figure_of(self.matrix)
+
+    def __repr__(self) -> str:
+        return f"DistVector({len(self)}, the {('column', 'row')[self.axis]} of {self.matrix})"

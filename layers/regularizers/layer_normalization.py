@@ -12,7 +12,7 @@ import numpy as np
 import dnnlib
 from distmat import DistMatrix, DistTensor
 from distmat.elemental import require_writable
-from distmat.generic import Distributed
+from distmat.maps import Distributed
 from dnnlib import Backend, fn
 from dnnlib.core import shortcut
 from dnnlib.core.backend import current_backend

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from distmat import copy, entrywise_map
-from distmat.generic import add_up, combine
+from distmat.maps import add_up, combine
 from layers.layer import Dims, Layer, Matrices
 from operators.declared.arguments import Floats
 

@@ -1,7 +1,7 @@
 """Copies, entry-wise maps and reductions that take matrices and tensors alike.
 
-On matrices alone they are those of `redistribution` and `maps`. Beside a tensor, a matrix counts
-as its columns: a row of it broadcasts as one number for each sample.
+On matrices alone they are those of `redistribution` and `matrix.maps`. Beside a tensor, a matrix
+counts as its columns: a row of it broadcasts as one number for each sample.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from distmat.comm.grid import Grid
 from distmat.elemental import takes_vectors
 from distmat.layout.distribution import STAR, VC, Pair
 from distmat.layout.layout import WHOLE, Layout, intersect, locate
-from distmat.matrix import maps
+from distmat.matrix import maps as matrix_maps
 from distmat.matrix.matrix import DistMatrix
 from distmat.tensor.tensor import DistTensor, shuffle
 from distmat.transfer import redistribution
@@ -63,7 +63,7 @@ def entrywise_map(function: Function, *operands: Any, out: DistArray | Sequence[
     """
     outputs: list[Any] = list(out) if isinstance(out, Sequence) else [out]
     if not _has_tensor([*operands, *outputs]):
-        maps.entrywise_map(function, *operands, out=outputs)
+        matrix_maps.entrywise_map(function, *operands, out=outputs)
         return
     like = next(x for x in (*outputs, *operands) if isinstance(x, DistTensor))
     model, *others = targets = [_as_tensor(y, like) for y in outputs]
@@ -111,7 +111,7 @@ def partial_sums(
     """
     if isinstance(a, DistTensor):
         return _local_reduce(function, a, others, axis, "sum", dtype)  # type: ignore[return-value]
-    return maps.partial_sums(function, a, *others, axis=axis, dtype=dtype)  # type: ignore[arg-type,type-var]
+    return matrix_maps.local_reduce(function, a, others, axis, "sum", dtype)  # type: ignore[arg-type,type-var]
 
 
 @takes_vectors
@@ -133,7 +133,7 @@ def reduce(
     [[10.0, 20.0]]
     """
     if not isinstance(a, DistTensor):
-        return maps.reduce(function, a, *others, axis=axis, op=op, dtype=dtype)  # type: ignore[arg-type,type-var]
+        return matrix_maps.reduce(function, a, *others, axis=axis, op=op, dtype=dtype)  # type: ignore[arg-type,type-var]
     result = _local_reduce(function, a, others, axis, op, dtype)
     a.comm_over(_axes(axis, a)).allreduce(result.local, op=op)
     return result.with_local(result.local, replace(result.layout, partial=()))  # type: ignore[return-value]

@@ -60,11 +60,11 @@ class DistArray(Drawable):
 
     @property
     def height(self) -> int:
-        return self._shape[0]
+        return self._matrix_shape()[0]
 
     @property
     def width(self) -> int:
-        return self._shape[1]
+        return self._matrix_shape()[1]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -161,6 +161,11 @@ class DistArray(Drawable):
         if source.grid is not self._grid or source.shape != self._shape:
             raise ValueError(f"cannot copy {source} into {self}; they need one shape and one Grid")
 
+    def _matrix_shape(self) -> tuple[int, ...]:
+        if len(self._shape) != 2:
+            raise AttributeError(f"{self} is no matrix, so it has no height or width; use shape")
+        return self._shape
+
     def _twin(self) -> Self:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
@@ -191,5 +196,5 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     if native.name in DTYPES or native.char in "FD":
         return native
     raise TypeError(
-        f"a DistMatrix cannot hold {native}; use float32, float64, complex, an integer or bool"
+        f"a DistArray cannot hold {native}; use float32, float64, complex, an integer or bool"
     )

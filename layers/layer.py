@@ -74,7 +74,7 @@ class Layer(Node):
     has `input_dims`, `output_dims`, `grid`, `dist`, `dtype` and, within a step, `step`.
     `feature_axes` is the `axis` that reduces each sample to a number, for matrices or tensors.
 
-    The two compute methods run once, to be recorded. They call `distmat` and `dnnlib` primitives,
+    The two compute methods run only to be recorded. They call `distmat` and `dnnlib` primitives,
     and never look at values or ask which rank they are on. Each micro-batch has its own `call` of
     the layer, so what `fp_compute` keeps on `self` is there for the `bp_compute` that goes with it.
 
@@ -186,6 +186,7 @@ class Layer(Node):
     # What a subclass uses
 
     def common_input_dims(self) -> Dims:
+        """Return the dims that all inputs have, or raise if they differ."""
         if len(set(self.input_dims)) > 1:
             found = zip(self.parents, self.input_dims, strict=True)
             listed = ", ".join(f'{list(dims)} from "{parent.name}"' for parent, dims in found)
@@ -218,11 +219,13 @@ class Layer(Node):
         layer's features. `initializer` is the default one, and `fans` are (fan-in, fan-out).
         Users see an array of the shape rows + cols, or cols + rows if it is `transposed`.
         """
+        if "step" in vars(self):
+            raise ValueError("weights cannot be declared within a step; do that in setup_data")
         if len(self.proxies) == len(self.weights):
             self.weights.append(Weights(name=f"{self.name}_{suffix}"))
         weights, dist = self.weights[len(self.proxies)], dist or (self.dist[0], STAR)
         weights.initializer = weights.initializer or initializer
-        shape = WeightsShape(tuple(rows), tuple(cols), transposed)
+        shape = WeightsShape(rows := tuple(as_list(rows)), cols := tuple(as_list(cols)), transposed)
         weights.declare(shape, dist, self.dtype, fans)
         if not (same_axes(rows, weights.shape.rows) and same_axes(cols, weights.shape.cols)):
             self.object_to(weights.misfit(shape))
@@ -315,6 +318,8 @@ class Layer(Node):
         The layer must be set up, and what is left out is as it was then. Nothing is changed,
         allocated or sent, so a planner may ask for any number of candidates.
         """
+        if "grid" not in vars(self):
+            raise ValueError(f"only a model's own copy of the {self.label} has dims; use explain")
         for name in options.keys() - _PLACING:
             raise TypeError(unknown("option", name, _PLACING))
         trial = copy.copy(self)
@@ -367,7 +372,7 @@ def form_name(form: Form) -> str:
 
 
 def _checked_dims(dims: Iterable[int]) -> Dims:
-    dims = tuple(dims)
+    dims = as_list(dims)
     if not dims or not all(isinstance(n, int | np.integer) and n > 0 for n in dims):
-        raise ValueError(f"its output would have the dims {list(dims)}; each must be at least 1")
+        raise ValueError(f"its output would have the dims {dims}; each must be a count, at least 1")
     return tuple(map(int, dims))

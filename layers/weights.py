@@ -175,6 +175,10 @@ class Weights:
         self.factors: tuple[DistMatrix, DistMatrix] | None = None
         self.staged: DistArray | None = None
 
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self._terms or self.factors)
+
     def add_product(self, left: DistMatrix, right: DistMatrix) -> None:
         """Add `local_product(left, right)`, or keep its `factors` if they are the smaller.
 

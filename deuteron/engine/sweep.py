@@ -69,7 +69,7 @@ class Sweep:
             inputs = list(map(self._deliver, self.network.deliveries[layer]))
             self._calls[layer] = call, inputs
             due = [] if layer in self.fed else self.outputs[layer]
-            with _writing(due, "fp_compute leaves an output unwritten"):
+            with _writing(due, "fp_compute", "an output"):
                 call.fp_compute(inputs, self.outputs[layer])
 
     def _deliver(self, delivery: Delivery) -> Any:
@@ -151,8 +151,13 @@ class Sweep:
             due = self.error_signals[layer] = list(
                 itertools.compress(input_grads, call.wants_gradient)
             )
-            with _writing(due, "bp_compute leaves the gradient of an input unwritten"):
+            with _writing(due, "bp_compute", "the gradient of an input"):
                 call.bp_compute(inputs, output_grads, input_grads)
+            for weights in (w for w in layer.weights if w.trainable and not w.has_gradient):
+                raise ValueError(
+                    f"bp_compute gives the {weights.label} no gradient; call their add_gradient, "
+                    "or declare them with trainable=False"
+                )
         wanting = itertools.compress(sources(layer), call.wants_gradient)
         for source, gradient in zip(wanting, due, strict=True):
             signals[source].append(gradient)
@@ -167,12 +172,22 @@ class Sweep:
 
 
 @contextlib.contextmanager
-def _writing(matrices: Sequence[DistMatrix], complaint: str) -> Iterator[None]:
-    """Refuse a recorded block that never writes one of these. It would hold leftover memory."""
+def _writing(matrices: Sequence[DistMatrix], method: str, what: str) -> Iterator[None]:
+    """Refuse a recorded block that would leave old memory in one of these, or compute with it."""
     recording = active_recording()
     first = len(recording.calls) if recording else 0
     yield
-    if recording:
-        written = {array.buffer for call in recording.calls[first:] for array in call.written()}
-        if any(m.local.size and m.local.buffer not in written for m in matrices):
-            raise ValueError(f"{complaint}; write into the matrices it is given, as with out=")
+    if recording is None:
+        return
+    for local in (m.local for m in matrices if m.local.size):
+        unwritten = local.nbytes
+        for call in recording.calls[first:]:
+            read = [getattr(x, "buffer", None) for x in call.arguments.get("operands", ())]
+            if unwritten == local.nbytes and local.buffer in read:
+                raise ValueError(f"{method} reads {what} before it writes it; it has no values yet")
+            unwritten -= sum(x.nbytes for x in call.written() if x.buffer is local.buffer)
+        if unwritten > 0:
+            raise ValueError(
+                f"{method} leaves entries of {what} unwritten; write into the matrices it is "
+                "given, as with out=, and give a kernel their .local arrays"
+            )

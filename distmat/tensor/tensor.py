@@ -30,6 +30,7 @@ from distmat.transfer.moves import start_adding
 from dnnlib.core.backend import Backend, current_backend
 from dnnlib.core.memory import to_host
 from dnnlib.core.placeholder import Array
+from dnnlib.kernels.maps import copied
 
 
 class DistTensor(DistArray):
@@ -148,6 +149,15 @@ class DistTensor(DistArray):
         return type(self)(
             self.grid, shape or self.shape, layout, dtype, 0, self.backend, self.order
         )
+
+    def copy(self) -> Self:
+        """A tensor with the same entries and layout, in memory of its own."""
+        return self.with_local(copied(self.local, self.order))
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.copy()  # on the same grid
 
     def with_local(
         self, local: Array, layout: Layout | None = None, shape: Sequence[int] | None = None

@@ -69,7 +69,7 @@ def require_one_grid(operation: str, *matrices: ElementalMatrix) -> None:
         if not isinstance(matrix, ElementalMatrix):
             raise TypeError(
                 f"{operation} needs DistMatrix arguments, not {type(matrix).__name__}; "
-                "convert arrays with DistMatrix.from_numpy"
+                "convert arrays with DistMatrix.from_numpy or DistTensor.from_numpy"
             )
         if matrix.grid is not matrices[0].grid:
             raise ValueError(

@@ -1,8 +1,10 @@
+import copy as copy_module
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from distmat import (
+from distmat import (, simulate
     MC,
     MR,
     PAIRS,
@@ -172,3 +174,17 @@ def test_the_four_phases_of_layer_normalization(rng):
 def test_bad_arguments(arguments, complaint):
     with pytest.raises(ValueError, match=complaint):
         DistTensor(Grid(), (2, 3, 4), **arguments)
+
+
+@pytest.mark.parametrize("duplicate", [copy_module.copy, copy_module.deepcopy, DistTensor.copy])
+def test_a_copy_has_memory_of_its_own(duplicate):
+    def work(comm):
+        whole = np.arange(10.0).reshape(1, 1, 5, 2)
+        tensor = DistTensor.from_numpy(whole, Grid(comm), {"height": 2}, halo=1)
+        twin = duplicate(tensor)
+        tensor.local[...] = 0
+        np.testing.assert_array_equal(twin.to_numpy(), whole)
+        with pytest.raises(AttributeError, match="no height or width"):
+            _ = twin.height
+
+    simulate(2, work)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from deuteron.compat.options import check_launch_options, notice, refuse_unknown_launch_options
-from deuteron.launch.work_dir import in_work_dir, resolved, timestamped
+from deuteron.launch.process import in_work_dir, resolved, timestamped
 from deuteron.model import Model
 from deuteron.optimizers import Optimizer
 from deuteron.training.callback import Callback

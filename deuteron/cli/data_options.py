@@ -14,8 +14,7 @@ from deuteron.data.digits import read_digits
 from deuteron.data.formats import Dialect
 from deuteron.data.formats.source import Task
 from deuteron.data.preprocessing import is_from_a_file
-from deuteron.data.tabular.gaps import Missing
-from deuteron.data.tabular.labelled import DataInfo, LabelledData
+from deuteron.data.tabular.labelled import DataInfo, LabelledData, Missing
 from deuteron.data.tabular.loading import TEST_FRACTION, Request, load, load_like
 from deuteron.model import Model
 

@@ -7,7 +7,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from deuteron.cli.classifiers import CLASSIFIERS, DROPOUT, LAYOUT, named_model
+import layers
 from deuteron.cli.data_options import (
     add_data_arguments,
     refuse_file_options,
@@ -15,15 +15,18 @@ from deuteron.cli.data_options import (
     training_data,
 )
 from deuteron.cli.job import UserError, positive, share
-from deuteron.data.preprocessing import MISSING
+from deuteron.data.preprocessing import MISSING, OUTPUT
 from deuteron.data.tabular.labelled import LabelledData
 from deuteron.model import Model
+from deuteron.objective import Metric
 from deuteron.optimizers import Adam, Optimizer
 from deuteron.runtime.setup import DEFAULT_SEED
 from deuteron.training.trainer import Trainer
 from dnnlib.core.dtypes import MODEL_DTYPES
 from layers.naming import blaming
 
+CLASSIFIERS = ("mlp", "lenet")  # the models that are known by name
+LAYOUT, DROPOUT = "model", 0.1
 _EPOCHS, _BATCH_SIZE = 20, 64
 
 
@@ -79,7 +82,7 @@ def experiment(
         model.data_info[MISSING] = labelled.info.missing
     elif options.data or data is None:
         labelled = training_data(options, scales_target=model is None)
-        model, data = model or named_model(options, labelled), labelled.splits()
+        model, data = model or _named_model(options, labelled), labelled.splits()
         model.data_info = dataclasses.asdict(labelled.info)
     else:
         refuse_file_options(options)
@@ -95,6 +98,43 @@ def experiment(
         _refuse_overridden_rate(model)
         optimizer.learn_rate = options.learning_rate
     return (trainer, model, data, optimizer), labelled
+
+
+def _named_model(options: argparse.Namespace, data: LabelledData) -> Model:
+    """Build a classifier, or for a regression the same network with a mean squared error."""
+    if data.info.classes is None:
+        prediction = _network(options, data, data.parts["train"].labels.shape[1])
+        responses = layers.Input(data_field="responses", name="responses")
+        return Model(objective_function=layers.MeanSquaredError(prediction, responses, name="loss"))
+    labels = layers.Input(data_field="labels", name="labels")
+    scores = _network(options, data, len(data.info.classes))
+    # A few classes are not worth splitting: whole samples need no message for the softmax.
+    probabilities = layers.Softmax(scores, name="probabilities")
+    correct = layers.CategoricalAccuracy(probabilities, labels, name="correct")
+    return Model(
+        objective_function=layers.CrossEntropy(probabilities, labels, name="loss"),
+        metrics=[Metric(correct, name="accuracy", unit="%")],
+    )
+
+
+def _network(options: argparse.Namespace, data: LabelledData, outputs: int) -> layers.Layer:
+    """Build a perceptron. For "lenet", two convolutions with pooling come before it."""
+    split: dict[str, Any] = {"data_layout": f"{options.layout or LAYOUT}_parallel"}
+    dims = data.info.columns.dims
+    dropout = DROPOUT if options.dropout is None else options.dropout
+    if options.model == "lenet" and (len(dims) < 3 or min(dims[1:]) < 4):
+        raise UserError(f"lenet takes images of at least 4×4, not {dims}; use --model mlp")
+    h: layers.Layer = layers.Input(data_field="samples", name="samples")
+    for k, channels in enumerate((16, 32) if options.model == "lenet" else (), 1):
+        h = layers.Convolution(h, out_channels=channels, kernel_size=5, padding=2, name=f"conv{k}")
+        h = layers.Relu(h, name=f"conv{k}_relu")
+        h = layers.Pooling(h, pool_mode="max", pool_dims_i=2, pool_strides_i=2, name=f"pool{k}")
+    widths = options.hidden or ([128] if options.model == "lenet" else [256, 128, 100])
+    for k, width in enumerate(widths, 1):
+        h = layers.FullyConnected(h, num_neurons=width, has_bias=True, name=f"fc{k}", **split)
+        h = layers.Relu(h, name=f"relu{k}", **split)
+        h = layers.Dropout(h, keep_prob=1 - dropout, name=f"drop{k}", **split)
+    return layers.FullyConnected(h, num_neurons=outputs, has_bias=True, name=OUTPUT, **split)
 
 
 def _refuse_shaping(options: argparse.Namespace, stored: Path | str) -> None:

@@ -14,7 +14,7 @@ from deuteron.cli.outputs import check_outputs, files_read, telling
 from deuteron.data.readers import open_splits
 from deuteron.data.split import dims_of
 from deuteron.explanation import Estimate, Explanation, Machine, tables
-from deuteron.launch.user_modules import UsersModules
+from deuteron.launch.process import UsersModules
 from deuteron.training.tasks import seed_for
 from distmat import world
 from distmat.comm.verdict import failing_together

@@ -29,8 +29,7 @@ from deuteron.data import digits
 from deuteron.data.chunks import chunks_of
 from deuteron.data.preprocessing import MISSING, NAMES, READER_SCALE, are_numbers, is_from_a_file
 from deuteron.data.tabular.columns import Columns
-from deuteron.data.tabular.gaps import rows_with_gaps
-from deuteron.data.tabular.labelled import DataInfo
+from deuteron.data.tabular.labelled import DataInfo, rows_with_gaps
 from deuteron.data.tabular.predictions import Predictions, format_of
 from deuteron.engine.network import Network
 from deuteron.model import Model

@@ -9,8 +9,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from deuteron.cli.classifiers import CLASSIFIERS, LAYOUT
-from deuteron.cli.experiment_options import add_experiment_arguments, experiment
+from deuteron.cli.experiment_options import (
+    CLASSIFIERS,
+    LAYOUT,
+    add_experiment_arguments,
+    experiment,
+)
 from deuteron.cli.job import UserError, add_job_arguments, count, join_job, plain_errors, positive
 from deuteron.cli.outputs import check_outputs, check_plot_format, draw_curves, files_read, telling
 from deuteron.data.formats.source import listed
@@ -134,7 +138,7 @@ def _to_fine_tune(options: argparse.Namespace, grid: Grid) -> Model:
             "--model, --features and --task out"
         )
     model = load(options.fine_tune, grid, options.backend)
-    model.callbacks[:] = [c for c in model.callbacks if not isinstance(c, CallbackEarlyStopping)]
+    _drop_callbacks(model, CallbackEarlyStopping)
     model.session.start_afresh()
     return model
 
@@ -148,18 +152,20 @@ def _digests(data: Any, labelled: LabelledData | None) -> dict[str, str]:
 
 def _add_callbacks(options: argparse.Namespace, model: Model) -> None:
     if options.patience is not None:
-        model.callbacks[:] = [
-            c for c in model.callbacks if not isinstance(c, CallbackEarlyStopping)
-        ]
+        _drop_callbacks(model, CallbackEarlyStopping)
         model.callbacks.append(CallbackEarlyStopping(options.patience, restore_best=True))
     if not any(isinstance(c, CallbackPrint | CallbackProgressBar) for c in model.callbacks):
         model.callbacks.append(CallbackProgressBar())
     if options.checkpoint:
         periods = {"checkpoint_epochs": 1, "checkpoint_steps": options.checkpoint_steps or 0}
-        model.callbacks[:] = [c for c in model.callbacks if not isinstance(c, CallbackCheckpoint)]
+        _drop_callbacks(model, CallbackCheckpoint)
         model.callbacks.append(CallbackCheckpoint(checkpoint_dir=options.checkpoint, **periods))
     if options.profile:
         model.callbacks.append(CallbackTimeline(file=str(options.profile)))
+
+
+def _drop_callbacks(model: Model, kind: type) -> None:
+    model.callbacks[:] = [c for c in model.callbacks if not isinstance(c, kind)]
 
 
 def _about(options: argparse.Namespace, data: LabelledData | None) -> str:

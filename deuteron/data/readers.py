@@ -17,7 +17,7 @@ from deuteron.data.preprocessing import READER_SCALE, prepared
 from deuteron.data.sample_by_sample import Samples
 from deuteron.data.shuffle import permuted
 from deuteron.data.split import MODE_OF, MODES, Mode, Split, as_splits
-from deuteron.launch.user_modules import UsersModules
+from deuteron.launch.process import UsersModules
 from layers.naming import blaming
 from operators.declared.arguments import unknown
 
@@ -25,22 +25,15 @@ from operators.declared.arguments import unknown
 def open_splits(
     data: Any, modules: UsersModules, data_info: dict[str, Any], seed: int
 ) -> dict[Mode, Split]:
-    """Open the data: LBANN's reader message, or a mapping from each part to its fields."""
-    is_message = hasattr(data, "DESCRIPTOR")
-    return (
-        _open_readers(data, modules, data_info, seed) if is_message else as_splits(data, data_info)
-    )
+    """Open the data: a mapping from each part to its fields, or one of LBANN's messages.
 
-
-def _open_readers(
-    message: Any, modules: UsersModules, data_info: dict[str, Any], seed: int
-) -> dict[Mode, Split]:
-    """Open a DataReader, a Reader or an LbannPB message. Only LTFB would read a "tournament".
-
-    The training reader's transforms become the model's, and serve any reader that has none.
+    That is a DataReader, a Reader or an LbannPB. Only LTFB would read a "tournament". The training
+    reader's transforms become the model's, and serve any reader that has none.
     """
+    if not hasattr(data, "DESCRIPTOR"):
+        return as_splits(data, data_info)
     splits: dict[Any, Split] = {}
-    readers = getattr(getattr(message, "data_reader", message), "reader", [message])
+    readers = getattr(getattr(data, "data_reader", data), "reader", [data])
     for reader in sorted(readers, key=lambda reader: MODE_OF.get(reader.role) != "train"):
         if reader.role == "tournament":
             continue

@@ -58,6 +58,7 @@ class Split:
         streamed = [field for field in self._fields.values() if isinstance(field, Streamed)]
         self._streamed = [field for field in streamed if not field.is_small]
         self._row_bytes = sum(field.row_bytes for field in self._streamed)
+        self._is_large = samples is None and self._size * self._row_bytes > streaming.WINDOW_BYTES
         widest = max(self._streamed, key=lambda field: field.row_bytes, default=None)
         for field in streamed:
             field.align(widest.bounds if widest and not field.is_small else field.bounds)
@@ -130,10 +131,6 @@ class Split:
             for field in self._streamed if self._is_large else ():
                 field.hold((), ())
 
-    @property
-    def _is_large(self) -> bool:
-        return self._samples is None and self._size * self._row_bytes > streaming.WINDOW_BYTES
-
     def _order_of(self, key: tuple[int, ...] | None) -> Shuffle | Windows | None:
         if key is None and not self._is_large:
             return None
@@ -167,28 +164,26 @@ def as_splits(data: Any, data_info: dict[str, Any]) -> dict[Mode, Split]:
     parts, splits = {mode: data[mode] for mode in MODES if mode in data}, {}
     for mode, part in parts.items():
         with blaming(f'the "{mode}" data'):
-            fields = _drawn_by_sample(part) if isinstance(part, Mapping) else part
-            fields = dataset_fields(part) if is_dataset(part) else fields
-            parts[mode] = prepared(fields, data_info, trains=mode == "train")
+            if isinstance(part, Mapping):
+                part = {name: _drawn_by_sample(name, field) for name, field in part.items()}
+            elif is_dataset(part):
+                part = dataset_fields(part)
+            parts[mode] = prepared(part, data_info, trains=mode == "train")
     for mode, part in classes.numbered(parts, data_info).items():
         with blaming(f'the "{mode}" data'):
             splits[mode] = Split(part)
     return splits
 
 
-def _drawn_by_sample(part: Mapping[str, Any]) -> dict[str, Any]:
-    """Wrap each array of the user's own making that draws random numbers, as a dataset is."""
-
-    def by_sample(name: str, field: Any) -> Any:
-        is_lazy = hasattr(field, "__getitem__") and not hasattr(field, "__array__")
-        if not is_lazy or isinstance(field, list | tuple | str | Mapping | Field):
-            return field
-        shape = as_field(name, field).checked_shape(name) if hasattr(field, "shape") else None
-        if shape and is_too_large_to_probe(shape):
-            return field
-        samples = Samples(len(field), lambda k: {name: field[k : k + 1][0]}, field)
-        if not samples.draws():
-            return field
-        return samples.fields({name: shape[1:] if shape else samples.peek(0)[name].shape})[name]
-
-    return {name: by_sample(name, field) for name, field in part.items()}
+def _drawn_by_sample(name: str, field: Any) -> Any:
+    """Wrap an array of the user's own making as a dataset is, if it draws random numbers."""
+    is_lazy = hasattr(field, "__getitem__") and not hasattr(field, "__array__")
+    if not is_lazy or isinstance(field, list | tuple | str | Mapping | Field):
+        return field
+    shape = as_field(name, field).checked_shape(name) if hasattr(field, "shape") else None
+    if shape and is_too_large_to_probe(shape):
+        return field
+    samples = Samples(len(field), lambda k: {name: field[k : k + 1][0]}, field)
+    if not samples.draws():
+        return field
+    return samples.fields({name: shape[1:] if shape else samples.peek(0)[name].shape})[name]

@@ -2,5 +2,5 @@
 
 Reading order: `job` starts ranks for the command line, `procs_per_node` and pytest alike.
 `termination` lets them save on SIGTERM, which under Open MPI takes the `relay`. `spawn` hands them
-a model, by `pickling`. `work_dir` and `user_modules` give a run what a new process would have.
+a model, by `pickling`. `process` gives a run what a new process would have.
 """

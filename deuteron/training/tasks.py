@@ -15,7 +15,7 @@ from deuteron.data.preprocessing import in_original_units
 from deuteron.data.readers import open_splits
 from deuteron.data.split import Mode, Split, as_splits, dims_of
 from deuteron.engine import memory
-from deuteron.launch.user_modules import UsersModules
+from deuteron.launch.process import UsersModules
 from deuteron.objective import ObjectiveFunction, PythonMetric
 from deuteron.optimizers import Optimizer
 from deuteron.runtime.model import BaseModel

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from deuteron.experiment import run
-from deuteron.launch.work_dir import timestamped
+from deuteron.launch.process import timestamped
 
 __all__ = ["compute_center", "make_batch_script", "make_timestamped_work_dir", "run"]
 

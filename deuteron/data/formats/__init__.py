@@ -49,15 +49,9 @@ class Dialect:
 def open_source(path: Path, dialect: Dialect | None = None, names: Collection[str] = ()) -> Source:
     """Open a file, or a folder of Parquet or IDX files. `names` help to tell a header from data."""
     dialect = dialect or Dialect()
-    if path.is_dir():
-        if any(any(path.rglob(pattern)) for pattern in ("*.parq*", "*.pq", "part-*")):
-            from deuteron.data.formats.parquet import ParquetTable
-
-            return ParquetTable(path)
-        return source_of(path, {name: a.view for name, a in read_idx_folder(path).items()})
-    if not path.is_file():  # a pipe would not do either, since every rank reads the data
-        raise DataError(f"there is no file {path}")
     match _format(path):
+        case "idx folder":
+            return source_of(path, {name: a.view for name, a in read_idx_folder(path).items()})
         case "npy":
             return open_npy(path)
         case "npz":
@@ -82,6 +76,11 @@ def open_source(path: Path, dialect: Dialect | None = None, names: Collection[st
 
 def _format(path: Path) -> str:
     """Tell a file's format by its first bytes. The suffix only decides for a damaged one."""
+    if path.is_dir():
+        is_parquet = any(any(path.rglob(pattern)) for pattern in ("*.parq*", "*.pq", "part-*"))
+        return "parquet" if is_parquet else "idx folder"
+    if not path.is_file():  # a pipe would not do either, since every rank reads the data
+        raise DataError(f"there is no file {path}")
     with path.open("rb") as file:
         start = file.read(8)
         for signature, name in _SIGNATURES.items():

@@ -27,20 +27,16 @@ def read_idx(path: Path) -> NDArray[Any]:
     with path.open("rb") as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         with parsing(path, "IDX"):
-            return _parse(path, file)
-
-
-def _parse(path: Path, file: IO[bytes]) -> NDArray[Any]:
-    zeros, code, num_axes = _read(file, 2), *_read(file, 2)
-    if any(zeros) or code not in _TYPES or not 1 <= num_axes <= MOST_AXES:
-        raise ValueError("it does not start like one")
-    shape = np.frombuffer(_read(file, 4 * num_axes), ">u4").tolist()
-    dtype = np.dtype(_TYPES[code])
-    check_fits(path, size := math.prod(shape) * dtype.itemsize)
-    entries = np.frombuffer(_read(file, size), dtype)
-    if file.read(1):
-        raise ValueError(f"it is longer than its shape {tuple(shape)}")
-    return entries.astype(dtype.newbyteorder("="), copy=False).reshape(shape)
+            zeros, code, num_axes = _read(file, 2), *_read(file, 2)
+            if any(zeros) or code not in _TYPES or not 1 <= num_axes <= MOST_AXES:
+                raise ValueError("it does not start like one")
+            shape = np.frombuffer(_read(file, 4 * num_axes), ">u4").tolist()
+            dtype = np.dtype(_TYPES[code])
+            check_fits(path, size := math.prod(shape) * dtype.itemsize)
+            entries = np.frombuffer(_read(file, size), dtype)
+            if file.read(1):
+                raise ValueError(f"it is longer than its shape {tuple(shape)}")
+            return entries.astype(dtype.newbyteorder("="), copy=False).reshape(shape)
 
 
 def _read(file: IO[bytes], count: int) -> bytearray:

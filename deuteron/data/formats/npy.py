@@ -7,7 +7,7 @@ import io
 import math
 import zipfile
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -26,16 +26,10 @@ from deuteron.data.formats.limits import (
 from deuteron.data.formats.source import Source, quoted
 
 
-class _Header(NamedTuple):
-    shape: tuple[int, ...]
-    is_fortran: bool
-    dtype: np.dtype[Any]
-    size: int
-
-
 def open_npy(path: Path) -> Source:
     with path.open("rb") as file, parsing(path, ".npy"):
-        shape, is_fortran, dtype, offset = _header(path, path.name, file, path.stat().st_size)
+        shape, is_fortran, dtype = _header(path, path.name, file, path.stat().st_size)
+        offset = file.tell()
     row_size = math.prod(shape[1:]) * dtype.itemsize
 
     def read(start: int, stop: int) -> NDArray[Any]:
@@ -68,19 +62,22 @@ def _member(path: Path, member: str) -> Any:
         return npy.read_array(file, allow_pickle=False)
 
 
-def _header(path: Path, name: str, file: IO[bytes], file_size: int) -> _Header:
+def _header(
+    path: Path, name: str, file: IO[bytes], file_size: int
+) -> tuple[tuple[int, ...], bool, Any]:
+    """Read up to the entries. Return their shape, if they are in Fortran's order, and dtype."""
     major, _ = npy.read_magic(file)
     length = file.read(2 if major == 1 else 4)
     count = int.from_bytes(length, "little")
     check_count(path, count, MOST_NPY_HEADER, "bytes in an array's header")
     parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-    header = _Header(*parse(io.BytesIO(length + file.read(count))), file.tell())
-    if header.dtype.hasobject:
+    shape, is_fortran, dtype = parse(io.BytesIO(length + file.read(count)))
+    if dtype.hasobject:
         raise DataError(
             f"{path}: {quoted(name)} holds pickled objects, which could run code; save it as "
             "numbers, or as text with .astype(str)"
         )
-    if header.size + math.prod(header.shape) * header.dtype.itemsize != file_size:
-        raise ValueError(f"its size does not fit the shape {header.shape}")
-    check_header(path, name, header.shape, header.dtype)
-    return header
+    if file.tell() + math.prod(shape) * dtype.itemsize != file_size:
+        raise ValueError(f"its size does not fit the shape {shape}")
+    check_header(path, name, shape, dtype)
+    return shape, is_fortran, dtype

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
@@ -45,11 +47,10 @@ class Numerals:
 
     def parse(self, cells: Any) -> NDArray[Any]:
         """Parse Arrow's strings as float64, with NaN for each that is not a number."""
-        if self.decimal == "." or not self._have_marks(cells):
-            try:
-                return _as_floats(cells)
-            except pa.ArrowInvalid:
-                pass  # the slow way deals with each cell by itself
+        has_mark = (pc.any(pc.match_substring(cells, mark)).as_py() for mark in ".,")
+        if self.decimal == "." or not any(has_mark):
+            with contextlib.suppress(pa.ArrowInvalid):  # the slow way takes each cell by itself
+                return as_floats(cells)
         cells = pc.replace_substring(cells, "−", "-")
         groups = _SPACES + (".," if self.is_stated else "").replace(self.decimal or "", "")
         grouped = (
@@ -61,7 +62,7 @@ class Numerals:
             cells = pc.replace_substring(cells, ".", "?")
         if self.decimal == ",":
             cells = pc.replace_substring(cells, ",", ".")
-        return _as_floats(pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, "nan"))
+        return as_floats(pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, "nan"))
 
     def objection(self, text: str, remedy: str) -> str:
         """Explain why a cell is not a finite number, and what to do."""
@@ -73,11 +74,7 @@ class Numerals:
             )
         return f"{quoted(text)} is not a number; correct it, or {remedy}"
 
-    @staticmethod
-    def _have_marks(cells: Any) -> bool:
-        return any(pc.any(pc.match_substring(cells, mark)).as_py() for mark in ".,")
 
-
-def _as_floats(cells: Any) -> NDArray[Any]:
-    numbers: NDArray[Any] = pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
-    return numbers
+def as_floats(column: Any) -> NDArray[Any]:
+    """Convert an Arrow column to float64, with NaN for a null."""
+    return np.asarray(column.cast(pa.float64(), safe=False), np.float64)

@@ -26,6 +26,7 @@ from deuteron.data.formats.limits import (
     check_fits,
     parsing,
 )
+from deuteron.data.formats.numerals import as_floats
 from deuteron.data.formats.source import NO_NUMBER, Source, Task, listed, quoted
 
 _NUMBERS = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
@@ -99,7 +100,7 @@ class ParquetTable(Source):
                 starts += [bound] * (bound > starts[-1])
 
         def read(start: int, stop: int) -> NDArray[Any]:
-            columns = list(map(_as_floats, self._read(as_stored, start, stop)))
+            columns = list(map(as_floats, self._read(as_stored, start, stop)))
             return np.ascontiguousarray(np.array(columns).T)
 
         return self.finite(stored(read, (count, len(names)), np.float64, starts), names)
@@ -113,7 +114,7 @@ class ParquetTable(Source):
             return self.class_names(map(str.title, self.texts(name)), name)
         is_plain = not column.null_count and not pa.types.is_decimal(column.type)
         return np.asarray(
-            self.finite(np.asarray(column) if is_plain else _as_floats(column), [name])
+            self.finite(np.asarray(column) if is_plain else as_floats(column), [name])
         )
 
     def column(self, name: str) -> Any:
@@ -164,11 +165,6 @@ def _key_type(texts: set[str | None]) -> Any:
             if len(pa.array(texts, pa.string()).cast(kind).unique()) == len(texts):
                 return kind
     return pa.string()
-
-
-def _as_floats(column: Any) -> NDArray[Any]:
-    """Convert an Arrow column to float64, with NaN for a null."""
-    return np.asarray(column.cast(pa.float64(), safe=False), np.float64)
 
 
 def _open(path: Path, folder: Path | None = None) -> _File:

@@ -15,9 +15,16 @@ from deuteron.data.formats.limits import DataError
 from deuteron.data.formats.source import Source, Task, listed, quoted
 from deuteron.data.tabular.columns import Columns, choose_features, choose_label, refuse_rivals
 from deuteron.data.tabular.features import categories_of, numeric, read_samples
-from deuteron.data.tabular.gaps import Missing, refuse_empty_features, usable_rows
 from deuteron.data.tabular.identifiers import refuse_counters, refuse_unfit
-from deuteron.data.tabular.labelled import DataInfo, Labelled, LabelledData, with_hold_out
+from deuteron.data.tabular.labelled import (
+    DataInfo,
+    Labelled,
+    LabelledData,
+    Missing,
+    refuse_empty_features,
+    usable_rows,
+    with_hold_out,
+)
 from deuteron.data.tabular.scaling import UNSCALED, Scaling, scaling_for, standardizing
 from deuteron.data.tabular.targets import encode, encode_like
 
@@ -72,7 +79,8 @@ def load(request: Request) -> LabelledData:
         plain = {*numeric(features, categories), *one_hot}
         refuse_rivals(source, label, [name for name in features if name not in plain])
     targets = _targets(request, label_file or source, label)
-    samples = _one_for_each(read_samples(source, features, categories), targets, source)
+    samples = read_samples(source, features, categories)
+    _require_one_for_each(samples, targets, source)
     refuse_counters(source, numeric(features, categories), samples, trusted)
     dims = [len(features)] if categories else list(samples.shape[1:])
     info = DataInfo(
@@ -187,9 +195,8 @@ def _read_like(
     targets = _targets(request, label_file or source, own_label)
     allows_unknown &= source.allows_gaps
     samples = info.columns.read(source, None, own_label, info.categories, allows_unknown)
-    return usable_rows(
-        source, _one_for_each(samples, targets, source), targets, info.missing, notes
-    )
+    _require_one_for_each(samples, targets, source)
+    return usable_rows(source, samples, targets, info.missing, notes)
 
 
 def _label_file(request: Request, source: Source, label: str | None) -> Source | None:
@@ -218,13 +225,12 @@ def _targets(request: Request, source: Source, label: str | None) -> NDArray[Any
     return source.target(label, request.task)
 
 
-def _one_for_each(samples: Any, targets: NDArray[Any], source: Source) -> Any:
+def _require_one_for_each(samples: Any, targets: NDArray[Any], source: Source) -> None:
     if len(samples) != len(targets):
         raise DataError(
             f"{source.path} has {len(samples):,} samples, but there are {len(targets):,} labels; "
             "check --features and --label"
         )
-    return samples
 
 
 def _evening(responses: NDArray[Any]) -> Scaling:

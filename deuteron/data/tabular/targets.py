@@ -21,7 +21,7 @@ def encode(
     """Encode all parts' rows as class numbers, with the names; or as (n, k) floats, with None."""
     parts = [part.reshape(len(part), -1) for part in parts]
     if task != "regression":
-        parts = [part.argmax(axis=1)[:, None] if _is_one_hot(part) else part for part in parts]
+        parts = list(map(_without_one_hot, parts))
     if len({part.shape[1] for part in parts}) > 1:
         raise DataError(f"{where} has another shape in the test data")
     is_text, width = any(part.dtype == object for part in parts), parts[0].shape[1]
@@ -31,9 +31,7 @@ def encode(
         if is_text:
             raise DataError(f"{where} holds text, but a regression needs numbers")
         return np.concatenate(parts, dtype=np.float64), None
-    if width > 1:
-        raise DataError(f"{where} must have one class in each row, not {width} numbers")
-    codes, classes = _classes([part[:, 0] for part in parts])
+    codes, classes = _classes(parts, where)
     _check_tested(codes, len(parts[0]), classes, where)
     _check_plausible(classes, len(codes), task, where)
     return codes, classes
@@ -43,10 +41,7 @@ def encode_like(part: NDArray[Any], classes: list[str] | None, where: str) -> ND
     """Encode targets for a model that has its classes already, or that is a regression."""
     if classes is None:
         return encode([part], "regression", where)[0]
-    part = part.reshape(len(part), -1)
-    if (part := part.argmax(axis=1)[:, None] if _is_one_hot(part) else part).shape[1] > 1:
-        raise DataError(f"{where} must have one class in each row, not {part.shape[1]} numbers")
-    codes, found = _classes([part[:, 0]], classes)
+    codes, found = _classes([_without_one_hot(part.reshape(len(part), -1))], where, classes)
     if new := [name for name in found if name not in classes]:
         raise DataError(
             f"{where} has the class {quoted(new[0])}, but the model knows only {listed(classes)}; "
@@ -56,8 +51,9 @@ def encode_like(part: NDArray[Any], classes: list[str] | None, where: str) -> ND
     return numbers
 
 
-def _is_one_hot(rows: NDArray[Any]) -> bool:
-    return rows.shape[1] > 1 and bool(np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all())
+def _without_one_hot(rows: NDArray[Any]) -> NDArray[Any]:
+    is_one_hot = rows.shape[1] > 1 and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()
+    return rows.argmax(axis=1)[:, None] if is_one_hot else rows
 
 
 def _is_whole(numbers: NDArray[Any]) -> bool:
@@ -65,9 +61,12 @@ def _is_whole(numbers: NDArray[Any]) -> bool:
 
 
 def _classes(
-    parts: Sequence[NDArray[Any]], known: Sequence[str] = ()
+    parts: Sequence[NDArray[Any]], where: str, known: Sequence[str] = ()
 ) -> tuple[NDArray[Any], list[str]]:
     """Number the classes by their names alone, whatever the format or the order of the rows."""
+    if (width := parts[0].shape[1]) > 1:
+        raise DataError(f"{where} must have one class in each row, not {width} numbers")
+    parts = [part[:, 0] for part in parts]
     names = [{value: _name(value) for value in set(part.tolist())} for part in parts]
     first = sorted(known or names[0].values())
     if all(name.casefold() in _TRUTHS for own in [first, *map(dict.values, names)] for name in own):

@@ -1,4 +1,4 @@
-"""The user's own Python modules, loaded anew for each run, as LBANN's new process would."""
+"""What LBANN's new process gives a run: its `work_dir`, its `environment`, and fresh modules."""
 
 from __future__ import annotations
 
@@ -7,22 +7,59 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from distmat import world
 from operators.declared.arguments import unknown
 
-_loading: list[str] = []
+_loading: list[str] = []  # the user's modules that are being loaded
+# Simulated ranks share a process, so the first to come changes it, and the last changes it back.
+_present: list[object] = []
+_outside: list[tuple[Path, dict[str, str | None]]] = []
 
 
-def refuse_run_while_loading() -> None:
+def resolved(path: str | Path) -> Path:
+    """Make a path absolute, starting from the folder that the caller of `run` is in."""
+    return (_outside[0][0] if _outside else Path.cwd()) / Path(path).expanduser()
+
+
+def timestamped(job_name: str) -> str:
+    """LBANN's name for a job's folder. It is the same on all ranks."""
+    return world().allgather_object(f"{time.strftime('%Y%m%d_%H%M%S')}_{job_name}")[0]
+
+
+@contextlib.contextmanager
+def in_work_dir(work_dir: str | Path | None, environment: Mapping[str, Any]) -> Iterator[None]:
+    """Change to the folder, and set the variables, for the length of the block."""
     if _loading:
         raise RuntimeError(
             f"the module {_loading[-1]} calls run while it is loaded for a run; put that call "
             'under `if __name__ == "__main__":`'
         )
+    if not _present:
+        folder = resolved(work_dir or ".")
+        folder.mkdir(parents=True, exist_ok=True)
+        _outside.append((Path.cwd(), {name: os.environ.get(name) for name in environment}))
+        os.chdir(folder)
+        os.environ.update({name: os.path.expandvars(str(v)) for name, v in environment.items()})
+    _present.append(None)
+    try:
+        yield
+    finally:
+        _present.pop()
+        if not _present:
+            folder, variables = _outside.pop()
+            os.chdir(folder)
+            for name, value in variables.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
 
 
 class UsersModules(contextlib.ExitStack):

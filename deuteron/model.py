@@ -130,7 +130,7 @@ class Model(BaseModel):
         `grid` may be (rows, columns) or a number of ranks, and need not exist. `rank` is 0, which
         has the largest shards, or for a Grid this rank. What is left out is as at `setup`.
         """
-        from deuteron.explanation.planning import Planner, planned_grid
+        from deuteron.explanation.planning import planned_grid, planner
 
         if self.is_set_up:
             old = self.session
@@ -141,8 +141,8 @@ class Model(BaseModel):
             dtype = as_dtype(dtype, old.network.dtype)
         if batch_size is None:
             raise TypeError("the model is not set up, so explain needs a batch_size")
-        planner = Planner(self, batch_size, input_dims or {}, optimizer, as_dtype(dtype), backend)
-        return planner.explain(planned_grid(grid, rank))
+        explain = planner(self, batch_size, input_dims or {}, optimizer, as_dtype(dtype), backend)
+        return explain(planned_grid(grid, rank))
 
     @locked
     def save(self, path: str | os.PathLike[str]) -> None:

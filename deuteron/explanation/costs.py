@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterable
@@ -114,10 +115,8 @@ class Explanation(Trace):
         """
         estimates = []
         for count in ranks:
-            try:
+            with contextlib.suppress(UnfitGrid):
                 estimates.append(self._on_ranks(count).estimate(machine))
-            except UnfitGrid:
-                continue
         return estimates
 
     def as_dict(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ It is the recording that training would replay, so its messages are exact by con
 from __future__ import annotations
 
 import bisect
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -61,29 +61,36 @@ def _ranks(size: int, rank: int) -> Communicator:
     return planned_world(size, rank)
 
 
-class Planner:
-    """Explains a model's step with fixed settings, on any grid."""
+def planner(
+    model: BaseModel,
+    batch_size: int,
+    input_dims: InputDims,
+    optimizer: Optimizer | None,
+    dtype: DTypeLike,
+    backend: str | Backend | None,
+) -> Callable[[Grid], Explanation]:
+    """Make a function that explains the model's step with these settings, on any grid."""
+    batch_size = checked_count("batch_size", batch_size, least=1)
+    micro_batch_size = checked_micro_batch_size(model)
+    backend, hooks = get_backend(backend), recorded_hooks(model.callbacks)
 
-    def __init__(
-        self,
-        model: BaseModel,
-        batch_size: int,
-        input_dims: InputDims,
-        optimizer: Optimizer | None,
-        dtype: DTypeLike,
-        backend: str | Backend | None,
-    ) -> None:
-        self.batch_size = checked_count("batch_size", batch_size, least=1)
-        self.micro_batch_size = checked_micro_batch_size(model)
-        self.optimizer, self.backend = optimizer, get_backend(backend)
-        self.hooks = recorded_hooks(model.callbacks)
-        self.network_on = partial(new_network, model, input_dims, dtype, self.backend)
+    def planned_session(grid: Grid) -> Session:
+        """Make a session whose weights and optimizer state are placeholders."""
+        network = new_network(model, input_dims, dtype, backend, grid)
+        with Recording():
+            session = Session(network, batch_size, 0, backend, micro_batch_size)
+            session.set_optimizer(optimizer)
+        session.set_hooks(hooks)
+        for weights in network.weights:
+            for matrix in (weights.values, *_state(session, weights)):
+                matrix.local.buffer.storage = _ELSEWHERE
+        return session
 
-    def explain(self, grid: Grid) -> Explanation:
+    def explain(grid: Grid) -> Explanation:
         with without_collection():
-            session = self._session(grid)
+            session = planned_session(grid)
             purpose: Purpose = "train" if session.can_train else "gradients"
-            step = RecordedStep(session.machinery, StepKind(purpose, self.batch_size))
+            step = RecordedStep(session.machinery, StepKind(purpose, batch_size))
             rows = _Rows(session, step)
             events, kernels = rows.add_transfers(step.recording), rows.add_kernels(step)
         stored = [weights for row in rows.all for weights in row.weights]
@@ -92,26 +99,16 @@ class Planner:
             events,
             grid=(grid.height, grid.width),
             rank=grid.rank,
-            batch_size=self.batch_size,
+            batch_size=batch_size,
             dtype=session.network.dtype.name,
-            backend=self.backend.name,
+            backend=backend.name,
             layers=rows.all,
             kernels=kernels,
             memory=Memory(*kept, step.nbytes),
-            _on_ranks=lambda count: self.explain(planned_grid(count)),
+            _on_ranks=lambda count: explain(planned_grid(count)),
         )
 
-    def _session(self, grid: Grid) -> Session:
-        """Make a session whose weights and optimizer state are placeholders."""
-        network = self.network_on(grid)
-        with Recording():
-            session = Session(network, self.batch_size, 0, self.backend, self.micro_batch_size)
-            session.set_optimizer(self.optimizer)
-        session.set_hooks(self.hooks)
-        for weights in network.weights:
-            for matrix in (weights.values, *_state(session, weights)):
-                matrix.local.buffer.storage = _ELSEWHERE
-        return session
+    return explain
 
 
 class _Rows:

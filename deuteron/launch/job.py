@@ -46,6 +46,7 @@ class Job:
     """A Python program on some ranks of this machine. Its `environment` may be edited first.
 
     The command line calls `replace_process`, `procs_per_node` calls `run`, and pytest `start`.
+    `Machine.measure` calls `capture`.
     """
 
     def __init__(self, ranks: int, python_arguments: Sequence[str]) -> None:
@@ -77,6 +78,10 @@ class Job:
             if launcher.wait() == termination.STATUS:
                 raise termination.Terminated
         return launcher.returncode
+
+    def capture(self) -> subprocess.CompletedProcess[str]:
+        """Run the job, and return its exit status and what it printed."""
+        return subprocess.run(self.command, env=self.environment, capture_output=True, text=True)
 
     def start(self, folder: Path, log: Path) -> None:
         """Start the job in `folder`, out of reach of the terminal's signals. It writes to `log`."""
@@ -116,9 +121,7 @@ def mpiexec() -> list[str]:
         raise FileNotFoundError(
             f"there is no mpiexec; `pip install mpich`, or set {_LAUNCHER_VARIABLE}"
         )
-    if _is_open_mpi(found):
-        return [found]
-    if Path(found).resolve().with_name("hydra_pmi_proxy").exists():
+    if not _is_open_mpi(found) and Path(found).resolve().with_name("hydra_pmi_proxy").exists():
         # Hydra would otherwise look this machine's name up, and use its network address.
         return [found, "-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", "127.0.0.1"]
     return [found]

@@ -52,18 +52,16 @@ def receive(file: IO[bytes], known: Sequence[Any] = (), buffers: Iterable[Any] =
 
 def dump(value: Any, path: Path) -> None:
     """Pickle into a file, with each large array in another beside it."""
-    buffers: list[pickle.PickleBuffer] = []
+    numbers = itertools.count()
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
         if buffer.raw().nbytes < _LARGE:
             return True
-        buffers.append(buffer)
+        path.with_suffix(f".{next(numbers)}.raw").write_bytes(buffer.raw())
         return False
 
     with path.open("wb") as file:
         send(value, file, (), stays_inside)
-    for number, buffer in enumerate(buffers):
-        path.with_suffix(f".{number}.raw").write_bytes(buffer.raw())
 
 
 def load(path: Path) -> Any:

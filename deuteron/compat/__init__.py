@@ -1,7 +1,7 @@
 """What exists only so that LBANN's scripts run unchanged.
 
-`install` makes `import lbann` find the package of that name in this folder. `options` and
-`monitors` accept what means nothing here, and `unsupported` explains what is missing.
+`install` makes `import lbann` find the package of that name in this folder, which also explains
+what is missing. `options` and `monitors` accept what means nothing here.
 """
 
 from __future__ import annotations

@@ -109,12 +109,8 @@ class Repository:
         files = [self.file(name)]
         if name.endswith(_INDEX):
             listed = self.json(name).get("weight_map")
-            names = (
-                {Path(str(name)).name for name in listed.values()}
-                if isinstance(listed, dict)
-                else ()
-            )
-            files = list(map(self.file, sorted(names)))
+            shards = listed.values() if isinstance(listed, dict) else ()
+            files = list(map(self.file, sorted({Path(str(shard)).name for shard in shards})))
         found: dict[str, Path] = {}
         for file in files:
             with open_tensors(str(file)) as tensors:

@@ -69,6 +69,9 @@ class _Block(ImageModule, prefix="resnet_block"):
     """
 
     out_channels: int
+    branch2a: ConvBNRelu
+    branch2b: ConvBNRelu
+    branch2c: ConvBNRelu | None = None
 
     def __init__(
         self,
@@ -93,14 +96,13 @@ class _Block(ImageModule, prefix="resnet_block"):
     def forward(self, x: Layer) -> Layer:
         self.instance += 1
         shortcut = self.branch1(x) if self.branch1 else x
-        y = Builder().Add(shortcut, self._residual(x), name=self._name_of("sum"))
+        residual = self.branch2b(self.branch2a(x))
+        residual = self.branch2c(residual) if self.branch2c else residual
+        y = Builder().Add(shortcut, residual, name=self._name_of("sum"))
         return layers.Relu(y, name=self._name_of("relu"))
 
     def _make_residual(self, channels: int, widened: int, stride: int, zero: bool) -> None:
-        """Set `out_channels`, and make the units that `_residual` applies."""
-        raise NotImplementedError
-
-    def _residual(self, x: Layer) -> Layer:
+        """Set `out_channels`, and make the units of the residual."""
         raise NotImplementedError
 
     def _unit(
@@ -124,9 +126,6 @@ class BasicBlock(_Block):
         self.branch2a = self._unit("branch2a", widened, 3, stride)
         self.branch2b = self._unit("branch2b", widened, 3, zero=zero, relu=False)
 
-    def _residual(self, x: Layer) -> Layer:
-        return self.branch2b(self.branch2a(x))
-
 
 class BottleneckBlock(_Block):
     """The block of ResNet-50 and deeper: 1×1, 3×3 and 1×1 convolutions.
@@ -140,9 +139,6 @@ class BottleneckBlock(_Block):
         self.branch2a = self._unit("branch2a", widened, 1)
         self.branch2b = self._unit("branch2b", widened, 3, stride)
         self.branch2c = self._unit("branch2c", self.out_channels, 1, zero=zero, relu=False)
-
-    def _residual(self, x: Layer) -> Layer:
-        return self.branch2c(self.branch2b(self.branch2a(x)))
 
 
 class ResNet(ImageModule, prefix="resnet_module"):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import layers
 from deuteron.modules.base import ChannelwiseFullyConnectedModule, FullyConnectedModule
@@ -89,16 +90,10 @@ class LSTMCell(_Cell[tuple[Layer, Layer]], prefix="lstmcell"):
 
 
 class _GatedCell(_Cell[Layer], prefix="gru"):
-    ih_fc: Module[Layer]
-    hh_fc: Module[Layer]
-
-    def _halves(self) -> list[tuple[GivenWeights, str]]:
-        """Return the weights and name of `ih_fc`, then those of `hh_fc`."""
-        half = len(self.weights) // 2
-        return [
-            (self.weights[:half], f"{self.name}_ih_fc"),
-            (self.weights[half:], f"{self.name}_hh_fc"),
-        ]
+    def _make_products(self, kind: Callable[..., Module[Layer]], **options: Any) -> None:
+        size, half, name = 3 * self.size, len(self.weights) // 2, self.name
+        self.ih_fc = kind(size, weights=self.weights[:half], name=f"{name}_ih_fc", **options)
+        self.hh_fc = kind(size, weights=self.weights[half:], name=f"{name}_hh_fc", **options)
 
     def _advance(self, x: Layer, h: Layer, axis: int) -> tuple[Layer, Layer]:
         new, name = self._next_step()
@@ -132,10 +127,7 @@ class GRU(_GatedCell):
         data_layout: str = "data_parallel",
     ) -> None:
         super().__init__(("ih_", "hh_"), size, bias, weights, name, data_layout)
-        self.ih_fc, self.hh_fc = (
-            FullyConnectedModule(3 * size, bias, weights=w, name=n, data_layout=data_layout)
-            for w, n in self._halves()
-        )
+        self._make_products(FullyConnectedModule, bias=bias, data_layout=data_layout)
 
     def forward(self, x: Layer, prev_state: Layer) -> tuple[Layer, Layer]:
         return self._advance(x, prev_state, axis=0)
@@ -158,10 +150,7 @@ class ChannelwiseGRU(_GatedCell):
         super().__init__(("ih_", "hh_"), size, bias, weights, name, "data_parallel")
         with self._checking():
             self.num_channels = checked_count("num_channels", num_channels, least=1)
-        self.ih_fc, self.hh_fc = (
-            ChannelwiseFullyConnectedModule(3 * size, bias, weights=w, name=n)
-            for w, n in self._halves()
-        )
+        self._make_products(ChannelwiseFullyConnectedModule, bias=bias)
 
     def forward(self, x: Layer, prev_state: Layer) -> tuple[Layer, Layer]:
         h = layers.Reshape(prev_state, dims=(self.num_channels, self.size))

@@ -146,11 +146,6 @@ def save_coverage() -> None:
             running.get_data()
 
 
-def coverage_options(config: pytest.Config) -> list[str]:
-    """Return the options that keep pytest-cov from erasing the data of earlier jobs."""
-    return ["--cov-append"] if config.pluginmanager.has_plugin("_cov") else []
-
-
 def leave_coverage_report_to_another(config: pytest.Config) -> None:
     """Go on measuring, but do not combine: that deletes files that other ranks still write."""
     if (plugin := config.pluginmanager.get_plugin("_cov")) is not None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from deuteron.pytest_plugin import marks
+from deuteron.pytest_plugin import marks, reports
 
 _CHILDREN = pytest.StashKey[dict[str, set[str]]]()
 _PROBLEMS = pytest.StashKey[dict[pytest.Collector, str]]()
@@ -40,7 +40,7 @@ def note(collector: pytest.Collector, report: pytest.CollectReport) -> None:
         return
     children = collector.config.stash.setdefault(_CHILDREN, {})
     if not report.passed:
-        text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+        text = reports.reason(report)
         collector.config.stash.setdefault(_PROBLEMS, {})[collector] = text
         is_first = collector.nodeid not in children  # doctests have a collector of their own
         if is_first and report.skipped and (uses := _uses(collector, "ranks")):

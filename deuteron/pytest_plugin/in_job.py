@@ -154,10 +154,6 @@ class InJob(RankHooks):
             session.shouldfail = session.shouldfail or fail
             session.shouldstop = session.shouldstop or stop
 
-    def pytest_enter_pdb(self) -> None:
-        if not self._has_keyboard:
-            pytest.fail(reports.NO_DEBUGGER, pytrace=False)
-
     def _watch(self, seconds: float, complaint: str, stack: bool = False) -> None:
         self._watchdog.cancel()
         if not self._is_debugging:

@@ -62,7 +62,8 @@ class Workers:
         self._selector.register(self._listen("channel"), selectors.EVENT_READ)
         supervisor = [str(Path(__file__).with_name("supervisor.py")), str(self._folder)]
         worker = [sys.executable, "-P", "-m", "pytest", *map(str, config.invocation_params.args)]
-        options = capture.coverage_options(config)
+        # pytest-cov would erase the data of earlier jobs.
+        options = ["--cov-append"] if config.pluginmanager.has_plugin("_cov") else []
         if config.getoption("capture", "fd") != "fd":  # the controller prints what ranks capture
             options.append("--capture=fd")
         end = worker.index("--") if "--" in worker else len(worker)

@@ -15,6 +15,8 @@ from distmat.comm.strays import StrayProbe
 class RankHooks:
     """These hooks note what merging a test's reports needs. All ranks make them together."""
 
+    _has_keyboard = False
+
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.strays = config, StrayProbe()
 
@@ -41,6 +43,10 @@ class RankHooks:
             setattr(report, reports.ANY_FAILURE_EXPECTED, mark.reason)
         self.on_report(report)
         return report
+
+    def pytest_enter_pdb(self) -> None:
+        if not self._has_keyboard:
+            pytest.fail(reports.NO_DEBUGGER, pytrace=False)
 
     def on_report(self, report: pytest.TestReport) -> None:
         """Take the report of a phase or a subtest, before pytest acts on it."""

@@ -107,9 +107,6 @@ class Worker:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         item.session._setupstate.teardown_exact(item)  # in case another test was announced
 
-    def pytest_enter_pdb(self) -> None:
-        pytest.fail(reports.NO_DEBUGGER, pytrace=False)
-
     def pytest_warning_recorded(self, warning_message: Any, when: str) -> None:
         if when == "runtest":
             text = f"{warning_message.category.__name__}: {warning_message.message}"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 from deuteron import api, models, modules, proto
 from deuteron.api import *  # noqa: F403
-from deuteron.compat import monitors, unsupported
+from deuteron.compat import monitors
 from deuteron.compat.lbann import contrib, core, launcher, util
 from deuteron.compat.options import AmpOptions, SubgraphCommunication
 from deuteron.data import reader_pb2
@@ -56,6 +56,27 @@ _FEATURES = {
     "PYTHON_FRONTEND",
 }
 
+# LBANN's classes that Deuteron lacks, and what to do instead.
+_MISSING = {
+    "External": "write the layer in Python, as a subclass of Layer",
+    "UniformHash": "use Uniform for random numbers",
+    "CategoricalRandom DiscreteRandom": "LBANN deprecates it too; build it from Uniform",
+    "Cross_Grid_Sum Cross_Grid_Sum_Slice": "there are no sub-grids; use a data_layout instead",
+    """LTFB RandomPairwiseExchange TruncationSelectionExchange RegularizedEvolution
+    MetaLearningStrategy MutationStrategy CallbackLTFB CallbackPerturbAdam CallbackPerturbDropout
+    CallbackPerturbLearningRate CallbackPerturbWeights""": "a run trains one model",
+    "KFAC": "use one of the optimizers",
+    "TrainingAlgorithm BatchedIterativeOptimizer": "leave training_algo out, and set epochs",
+    "ExecutableMetric": "use a PythonMetric",
+    """CallbackAlternateUpdates CallbackCheckDataset CallbackCheckInit CallbackCheckSmall
+    CallbackComputeModelSize CallbackConfusionMatrix CallbackDumpErrorSignals
+    CallbackDumpMBIndices CallbackDumpModelGraph CallbackEvaluateProgress CallbackExportOnnx
+    CallbackMixup CallbackOptimizerwiseAdaptiveLearningRate CallbackReplaceWeights
+    CallbackSaveImages CallbackSaveTopKModels CallbackStepMinibatch CallbackMinibatchSchedule
+    CallbackSummarizeImages""": "write it as a subclass of Callback",
+}
+_REMEDIES = {name: remedy for names, remedy in _MISSING.items() for name in names.split()}
+
 # LBANN's name for `to_proto`, which each of these has as a method.
 for _kind in (
     api.Layer,
@@ -82,6 +103,11 @@ def lbann_exe() -> str:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in unsupported.REMEDIES:
+    """Naming a missing class is harmless, and calling it says what to do."""
+    if name not in _REMEDIES:
         raise AttributeError(f"module 'lbann' has no attribute {name!r} in Deuteron")
-    return unsupported.refusal(name)
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"{name} is not supported: {_REMEDIES[name]}")
+
+    return refuse

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from distmat import (, simulate
+from distmat import (
     MC,
     MR,
     PAIRS,
@@ -17,6 +17,7 @@ from distmat import (, simulate
     entrywise_map,
     partial_sums,
     reduce,
+    simulate,
     trace,
 )
 from distmat.layout.layout import as_slices

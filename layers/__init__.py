@@ -17,8 +17,7 @@ from layers.activations.identity import (
 from layers.activations.relu import Elu, LeakyRelu, Relu
 from layers.activations.softmax import ChannelwiseSoftmax, LogSoftmax, Softmax
 from layers.graph import traverse_layer_graph
-from layers.image.augmentation import CompositeImageTransformation, Cutout, Rotation
-from layers.image.resize import BilinearResize
+from layers.image import BilinearResize, CompositeImageTransformation, Cutout, Rotation
 from layers.initializers import (
     ConstantInitializer,
     GlorotNormalInitializer,
@@ -33,7 +32,6 @@ from layers.initializers import (
     UniformInitializer,
     ValueInitializer,
 )
-from layers.io.input import Input
 from layers.layer import Layer
 from layers.learning.channelwise_fully_connected import ChannelwiseFullyConnected
 from layers.learning.convolution import Convolution, ConvTensorOpsMode, Deconvolution
@@ -44,12 +42,10 @@ from layers.learning.scale_bias import ChannelwiseScaleBias, EntrywiseScaleBias
 from layers.learning.weights_layer import RowwiseWeightsNorms, WeightsLayer
 from layers.loss.accuracy import CategoricalAccuracy, TopKCategoricalAccuracy
 from layers.loss.cross_entropy import CrossEntropy
-from layers.loss.l1_norm import L1Norm
 from layers.loss.l2_norm2 import L2Norm2
-from layers.loss.mean_error import MeanAbsoluteError, MeanSquaredError
+from layers.loss.loss import L1Norm, MeanAbsoluteError, MeanSquaredError
 from layers.loss.softmax_cross_entropy import SoftmaxCrossEntropy
 from layers.math.attention import Attention
-from layers.math.covariance import Covariance, Variance
 from layers.math.dft_abs import DFTAbs
 from layers.math.matmul import MatMul
 from layers.operator_layer import OperatorLayer
@@ -59,22 +55,24 @@ from layers.regularizers.dropout import Dropout, SeluDropout
 from layers.regularizers.layer_norm import InstanceNorm, LayerNorm
 from layers.regularizers.layer_normalization import LayerNormalization
 from layers.regularizers.local_response_normalization import LocalResponseNormalization
-from layers.transform.indexing import Crop, Gather, Scatter
-from layers.transform.one_hot import OneHot
+from layers.transform.indexing import Crop, Gather, OneHot, Scatter
 from layers.transform.pieces import Concatenation, Slice
 from layers.transform.pooling import Pooling, Unpooling, Upsample
 from layers.transform.ranking import Argmax, Argmin, InTopK, Sort
 from layers.transform.reductions import (
     BatchwiseReduceSum,
     ChannelwiseMean,
+    Covariance,
     MultiDimReduction,
     Reduction,
+    Variance,
 )
 from layers.transform.reshaping import Reshape, TensorPermute, Tessellate
 from layers.transform.sources import (
     Bernoulli,
     Constant,
     Gaussian,
+    Input,
     MiniBatchIndex,
     MiniBatchSize,
     Uniform,

@@ -10,23 +10,17 @@ from layers.naming import as_list
 
 def traverse_layer_graph(layers: Layer | Iterable[Layer]) -> Iterator[Layer]:
     """Yield every layer that parents or children connect to these. Parents come first."""
-    connected = _reachable(as_list(layers), lambda layer: layer.parents + layer.children)
-    in_order_made = sorted(connected, key=lambda layer: layer.serial)
-    yield from after_dependencies(in_order_made, lambda layer: layer.parents, allow_cycles=True)
-
-
-def _reachable(roots: Iterable[Layer], neighbours: Callable[[Layer], list[Layer]]) -> list[Layer]:
-    found = list(dict.fromkeys(roots))
-    for root in found:
-        if not isinstance(root, Layer):
-            raise TypeError(f"expected a layer, not {root!r}")
-    seen = set(found)
-    for layer in found:  # grows as it goes
-        for other in neighbours(layer):
+    connected = list(dict.fromkeys(as_list(layers)))
+    seen = set(connected)
+    for layer in connected:  # grows as it goes
+        if not isinstance(layer, Layer):
+            raise TypeError(f"expected a layer, not {layer!r}")
+        for other in layer.parents + layer.children:
             if other not in seen:
                 seen.add(other)
-                found.append(other)
-    return found
+                connected.append(other)
+    connected.sort(key=lambda layer: layer.serial)
+    yield from after_dependencies(connected, lambda layer: layer.parents, allow_cycles=True)
 
 
 def dependencies(layer: Layer) -> list[Layer]:

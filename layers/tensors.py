@@ -70,6 +70,11 @@ def as_tensors(layer: Layer, *batches: Distributed) -> list[DistTensor]:
     return [as_tensor(x, dims) for x in batches]
 
 
+def input_tensors(layer: Layer, batches: Matrices) -> list[DistTensor]:
+    """View a layer's inputs, or their gradients, as tensors with its `tensor_dims`."""
+    return [as_tensor(x, layer.tensor_dims(index)) for index, x in enumerate(batches)]
+
+
 def gathered(x: Distributed, dims: Dims) -> NDArray[Any]:
     """Gather the whole mini-batch as a (B, *dims) array, on every rank."""
     return x.to_numpy() if isinstance(x, DistTensor) else x.to_numpy().T.reshape(x.width, *dims)

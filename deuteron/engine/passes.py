@@ -19,7 +19,7 @@ from layers.graph import after_dependencies
 from layers.indices import EXACT_IN_FLOAT32
 from layers.layer import Dims, Form
 from layers.naming import blaming
-from layers.transform.one_hot import ClassLabels
+from layers.transform.indexing import ClassLabels
 
 # These give whole numbers already, in a type that holds them.
 _EXACT = layers.Argmax, layers.Argmin, layers.InTopK, layers.OneHot

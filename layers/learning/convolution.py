@@ -9,11 +9,11 @@ import dnnlib
 from distmat import DistTensor
 from distmat.layout.layout import as_slices
 from dnnlib.kernels.window import Window
+from layers.dims import per_axis, slid_over, spatial_extents
 from layers.initializers import HeNormalInitializer
 from layers.layer import Dims
 from layers.learning.convolver import Convolver, Source, add_bias, variant
 from layers.tensors import TensorLayer, writing_block
-from layers.windows import per_axis, slid_over, spatial_extents
 from operators.declared.arguments import Ints
 
 
@@ -63,9 +63,8 @@ class _BaseConvolution(TensorLayer):
 
     def gemm_variant(self) -> str:
         parts = self.mesh.size({"channel"} & {*self.mesh.dims}) if self.mesh else 1
-        sides = [*self.input_dims, *self.output_dims][
-            :: -1 if isinstance(self, Deconvolution) else 1
-        ]
+        (x,), (y,) = self.input_dims, self.output_dims
+        sides = (y, x) if isinstance(self, Deconvolution) else (x, y)
         return variant(parts, self.groups, *sides)
 
     def _connect(self, x: DistTensor, y: DistTensor) -> None:

@@ -120,10 +120,8 @@ def _runs(num_channels: int, y: DistTensor, groups: int) -> list[tuple[slice, sl
     Each run is a convolution by itself, of these channels of x into these of the rank's y.
     """
     own, size, width = y.owned[1], y.shape[1] // groups, num_channels // groups
-    first, last = (
-        min(-(-own.start // size) * size, own.stop),
-        max(own.stop // size * size, own.start),
-    )
+    first = min(-(-own.start // size) * size, own.stop)
+    last = max(own.stop // size * size, own.start)
     return [
         (
             slice(start // size * width, -(-stop // size) * width),

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from distmat import copy, entrywise_map, partial_sums, reduce
-from distmat.tensor.tensor import as_tensor
 from dnnlib import fn
 from dnnlib.expression import Function
 from layers.dims import checked_axis, require_dims, same_axes
 from layers.indices import narrowed, refuse_strangers
 from layers.layer import Dims, Matrices
 from layers.loss.loss import ClassLoss
-from layers.tensors import global_indices
+from layers.tensors import global_indices, input_tensors
 
 
 class _Accuracy(ClassLoss):
@@ -62,10 +61,7 @@ class _Accuracy(ClassLoss):
         return self._places if index and self._has_numbers else self.input_dims[0]
 
     def _scores_and_classes(self, inputs: Matrices) -> tuple[Any, Any]:
-        both: list[Any] = list(inputs)
-        if self.axis is not None:
-            both = [as_tensor(x, self.tensor_dims(k)) for k, x in enumerate(inputs)]
-        scores, labels = both
+        scores, labels = inputs if self.axis is None else input_tensors(self, inputs)
         if self._has_numbers:
             refuse_strangers(self, labels.local, self._count)
             return scores, labels.with_local(narrowed(labels.local, self.dtype))

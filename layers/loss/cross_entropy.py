@@ -6,17 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from distmat import DistTensor, copy, entrywise_map, partial_sums
-from distmat.tensor.tensor import as_tensor
+from distmat import copy, entrywise_map, partial_sums
 from dnnlib import fn
 from dnnlib.core.placeholder import Array
 from layers.activations.identity import Identity
 from layers.activations.softmax import Softmax
 from layers.dims import require_dims, same_axes
 from layers.indices import narrowed, refuse_strangers
-from layers.io.input import Input
 from layers.layer import Dims, Matrices
 from layers.loss.loss import ClassLoss
+from layers.tensors import input_tensors
+from layers.transform.sources import Input
 from operators.losses import SLACK, is_improbable
 
 
@@ -79,17 +79,17 @@ class CrossEntropy(ClassLoss):
 
         self._check(*(x.local for x in inputs))
         if self.use_labels:
-            x, t = self._by_class(inputs)
+            x, t = input_tensors(self, inputs)
             self._labels = t = t.with_local(narrowed(t.local, self.dtype))
             copy(partial_sums(term, x, t, x.index(1), axis=range(1, x.ndim)), *outputs)
         else:
-            copy(partial_sums(self._term, *inputs, axis=self.feature_axes), *outputs)
+            super().fp_compute(inputs, outputs)
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
         if not self.use_labels:
-            entrywise_map(self._gradients, *inputs, *output_grads, out=input_grads)
+            super().bp_compute(inputs, output_grads, input_grads)
             return
-        (x, _), (dx, dt) = self._by_class(inputs), self._by_class(input_grads)
+        (x, _), (dx, dt) = input_tensors(self, inputs), input_tensors(self, input_grads)
         entrywise_map(
             lambda x, t, c, dy: self._gradients(x, _one_hot(t, c), dy)[0],
             *(x, self._labels, x.index(1), *output_grads),
@@ -121,9 +121,6 @@ class CrossEntropy(ClassLoss):
     def _gradients(self, x: Any, t: Any, dy: Any) -> Any:
         slope = t if self.replaced_softmax else t / x
         return fn.where(t > 0, -dy * slope, 0.0), -dy * self._log(x)
-
-    def _by_class(self, pair: Matrices) -> list[DistTensor]:
-        return [as_tensor(x, self.tensor_dims(index)) for index, x in enumerate(pair)]
 
     def _log(self, x: Any) -> Any:
         return x if self.replaced_softmax else fn.log(x)

@@ -9,13 +9,13 @@ import numpy as np
 import dnnlib
 from distmat import copy, entrywise_map, partial_sums, reduce
 from distmat.layout.blocking import axis_names
-from distmat.tensor.tensor import as_tensor
 from dnnlib import fn
 from dnnlib.core.placeholder import Array
 from layers.dims import require_dims, same_axes
 from layers.indices import is_index, narrowed
 from layers.layer import Dims, Form, Layer, Matrices
 from layers.strategy import REPLICA, Blocked
+from layers.tensors import input_tensors
 
 
 class SoftmaxCrossEntropy(Layer):
@@ -90,17 +90,15 @@ class SoftmaxCrossEntropy(Layer):
         def loss(t: Any, top: Any, total: Any, hit: Any, count: Any) -> Any:
             return fn.where(self._counts(t), (top - hit + fn.log(total)) * self._share(count), 0.0)
 
-        x, t = self._tensors(inputs)
+        x, t = input_tensors(self, inputs)
         complaint = (
             f"a label is neither a class from 0 to {self.num_classes - 1} nor the "
             f"ignore_label {self.ignore_label}; correct the data"
         )
         self.refuse(complaint, is_no_class, t.local)
         self._labels = t = t.with_local(narrowed(t.local, self.dtype))
-        top, sums = (
-            reduce(lambda x: x, x, axis=-1, op="max"),
-            dnnlib.empty((2, *t.local.shape), x.dtype, "C"),
-        )
+        top = reduce(lambda x: x, x, axis=-1, op="max")
+        sums = dnnlib.empty((2, *t.local.shape), x.dtype, "C")
         dnnlib.reduce(lambda x, top: fn.exp(x - top), x.local, top.local, out=sums[0])
         dnnlib.reduce(self._weighted, x.local, t.local, x.index(-1), out=sums[1])
         x.comm_over([x.ndim - 1]).allreduce(sums)
@@ -119,15 +117,13 @@ class SoftmaxCrossEntropy(Layer):
                 weight != 0, weight * (fn.exp(x - top) / total - self._target(t, j)), 0.0
             )
 
-        x, t, (dx, dt) = self._tensors(inputs)[0], self._labels, self._tensors(input_grads)
+        x, t = input_tensors(self, inputs)[0], self._labels
+        dx, dt = input_tensors(self, input_grads)
         weights = t.like(dtype=self.dtype)
         entrywise_map(weight, t, output_grads[0], self.surveyed, out=weights)
         operands = self._top, self._total, weights.local, t.local, x.index(-1)
         dnnlib.entrywise(gradient, x.local, *operands, out=dx.local)
         dnnlib.fill(dt.local, 0)
-
-    def _tensors(self, pair: Matrices) -> list[Any]:
-        return [as_tensor(x, self.tensor_dims(index)) for index, x in enumerate(pair)]
 
     def _counts(self, t: Any) -> Any:
         return t != self.ignore_label

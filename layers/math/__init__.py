@@ -1,1 +1,1 @@
-"""Products, transforms and statistics of a sample."""
+"""Products and transforms of a sample."""

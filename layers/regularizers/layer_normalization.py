@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import dnnlib
 from distmat import DistMatrix, DistTensor
 from distmat.elemental import require_writable
+from distmat.layout.layout import WHOLE
 from distmat.maps import Distributed
 from dnnlib import Backend, fn
 from dnnlib.core import shortcut
@@ -20,7 +22,7 @@ from dnnlib.core.memory import overlap
 from dnnlib.core.placeholder import Array
 from dnnlib.core.primitive import Kernel
 from dnnlib.kernels.layer_norm import layer_norm_backward_kernel, layer_norm_forward_kernel
-from layers.regularizers.norm_shards import Shards, tensor_statistics
+from layers.regularizers.norm_shards import Shards
 
 
 class LayerNormalization:
@@ -52,8 +54,13 @@ class LayerNormalization:
 
     @staticmethod
     def new_statistics(input: DistTensor, start_dim: int = 0) -> DistTensor:
-        """Allocate statistics. A tensor's groups are the indices of the dims before `start_dim`."""
-        return tensor_statistics(input, start_dim)
+        """Allocate statistics. A tensor's groups are the indices of the dims before `start_dim`.
+
+        They are (samples, 2, *dims[:start_dim]) in float64, split as those axes of the input are.
+        """
+        axes, shape = input.layout.axes[: 1 + start_dim], input.shape[: 1 + start_dim]
+        layout = replace(input.layout, axes=(axes[0], WHOLE, *axes[1:]))
+        return input.like(layout, (shape[0], 2, *shape[1:]), np.float64)
 
     def calculate_forward_stats(self, input: Distributed, statistics: Distributed) -> None:
         """Gathers each rank's count n, mean m and M₂ = Σ(x − m)², and merges them in rank order:

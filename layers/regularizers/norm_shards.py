@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +31,12 @@ class Shards(abc.ABC):
     size: int
     comm: Communicator
 
+    _shape: tuple[int, int, int]  # of `x`
+    # The shape that each kind of operand must have, and how it must be spread.
+    _of_input: tuple[Any, Any]
+    _of_group: tuple[Any, Any]
+    _of_statistics: tuple[Any, Any]
+
     @staticmethod
     def of(input: Any, statistics: Any, resize: bool = False) -> Shards:
         kind = _TensorShards if isinstance(input, DistTensor) else _MatrixShards
@@ -42,15 +47,23 @@ class Shards(abc.ABC):
         shards.mean, shards.variance = shards.halves(statistics, resize)
         return shards
 
-    @abc.abstractmethod
-    def like_input(self, other: Any) -> Array: ...
+    def like_input(self, other: Any) -> Array:
+        return self._checked(other, *self._of_input).reshape(self._shape)
 
-    @abc.abstractmethod
     def per_entry(self, other: Any, absent: float | None = None) -> Any:
         """A scale or a bias."""
+        if other is None:
+            return absent
+        return self._checked(other, *self._of_group).reshape(1, 1, self._shape[2])
+
+    def halves(self, statistics: Any, resize: bool = False) -> tuple[Array, Array]:
+        samples, groups, _ = self._shape
+        both = self._checked(statistics, *self._of_statistics).reshape(samples, 2, groups, 1)
+        return both[:, 0], both[:, 1]
 
     @abc.abstractmethod
-    def halves(self, statistics: Any, resize: bool = False) -> tuple[Array, Array]: ...
+    def _checked(self, operand: Any, shape: Any, spread: Any) -> Array:
+        """Return an operand's local array, with the samples first, if it lies as it must."""
 
     @abc.abstractmethod
     def add_up(self, statistics: Any) -> None:
@@ -69,39 +82,18 @@ class Shards(abc.ABC):
         )
 
 
-def tensor_statistics(x: DistTensor, start_dim: int) -> DistTensor:
-    """Allocate (samples, 2, *dims[:start_dim]) in float64, split as those axes of x are."""
-    axes, shape = x.layout.axes[: 1 + start_dim], x.shape[: 1 + start_dim]
-    layout = replace(x.layout, axes=(axes[0], WHOLE, *axes[1:]))
-    return x.like(layout, (shape[0], 2, *shape[1:]), np.float64)
-
-
 class _TensorShards(Shards):
     def __init__(self, input: DistTensor, statistics: DistTensor) -> None:
         if not isinstance(statistics, DistTensor) or not 2 <= statistics.ndim <= input.ndim + 1:
             raise TypeError(f"the statistics of {input} must come from new_statistics")
-        self._input, self._first = input, statistics.ndim - 1  # the first axis within a group
-        self.size = math.prod(input.shape[self._first :])
-        self.comm = input.comm_over(range(self._first, input.ndim))
-        local = box_shape(input.owned)
-        self._shape = local[0], math.prod(local[1 : self._first]), math.prod(local[self._first :])
-
-    def like_input(self, other: DistTensor) -> Array:
-        local = self._checked(other, self._input.shape, self._input.layout.bare.axes)
-        return local.reshape(self._shape)
-
-    def per_entry(self, other: DistTensor | None, absent: float | None = None) -> Any:
-        if other is None:
-            return absent
-        shape, axes = self._input.shape[self._first :], self._input.layout.axes[self._first :]
-        return self._checked(other, shape, axes).reshape(1, 1, self._shape[2])
-
-    def halves(self, statistics: DistTensor, resize: bool = False) -> tuple[Array, Array]:
-        count, *dims = self._input.shape[: self._first]
-        first, *axes = self._input.layout.axes[: self._first]
-        both = self._checked(statistics, (count, 2, *dims), (first, WHOLE, *axes))
-        both = both.reshape(self._shape[0], 2, self._shape[1], 1)
-        return both[:, 0], both[:, 1]
+        first = statistics.ndim - 1  # the first axis within a group
+        shape, axes, local = input.shape, input.layout.axes, box_shape(input.owned)
+        self._input, self.size = input, math.prod(shape[first:])
+        self.comm = input.comm_over(range(first, input.ndim))
+        self._shape = local[0], math.prod(local[1:first]), math.prod(local[first:])
+        self._of_input = shape, input.layout.bare.axes
+        self._of_group = shape[first:], axes[first:]
+        self._of_statistics = (shape[0], 2, *shape[1:first]), (axes[0], WHOLE, *axes[1:first])
 
     def add_up(self, statistics: DistTensor) -> None:
         self.comm.allreduce(statistics.local.T)
@@ -121,41 +113,33 @@ class _MatrixShards(Shards):
         require_one_grid("layer normalization", input, statistics)
         if cross_dims(input.dist):
             raise ValueError(f"cannot normalize {input}; redistribute it, as to [MC,MR]")
-        self._input, self._groups = input, max(statistics.height // 2, 1)
-        splits = input.height % self._groups or input.col_stride > 1
-        if (self._groups > 1 and splits) or (statistics.height > 1 and statistics.height % 2):
+        self._input, groups = input, max(statistics.height // 2, 1)
+        splits = input.height % groups or input.col_stride > 1
+        if (groups > 1 and splits) or (statistics.height > 1 and statistics.height % 2):
             raise ValueError(
                 f"{statistics.height} rows of statistics do not suit {input}; give it 2 rows, or "
                 "2G for G groups that divide whole samples"
             )
-        self.size, self.comm = input.height // self._groups, input.col_comm
-
-    def like_input(self, matrix: DistMatrix) -> Array:
-        self._check(matrix, self._input.dist, self._input.shape)
-        samples = matrix.local.T
-        return samples.reshape(samples.shape[0], self._groups, samples.shape[1] // self._groups)
-
-    def per_entry(self, matrix: DistMatrix | None, absent: float | None = None) -> Any:
-        if matrix is None:
-            return absent
-        self._check(matrix, (self._input.dist[0], STAR), (self.size, 1))
-        return matrix.local.T[None]
+        self.size, self.comm = input.height // groups, input.col_comm
+        (rows, cols), (entries, samples) = input.dist, input.local.shape
+        self._shape = samples, groups, entries // groups
+        self._of_input = input.shape, input.dist
+        self._of_group = (self.size, 1), (rows, STAR)
+        self._of_statistics = (2 * groups, input.width), (STAR, cols)
 
     def halves(self, statistics: DistMatrix, resize: bool = False) -> tuple[Array, Array]:
-        dist, shape = (STAR, self._input.dist[1]), (2 * self._groups, self._input.width)
+        shape, dist = self._of_statistics
         if resize and statistics.dist == dist:
             require_one_grid("layer normalization", self._input, statistics)
             require_writable(statistics, "write statistics to")
             statistics.align_rows(self._input.row_align)
             statistics.resize(*shape)
-        self._check(statistics, dist, shape)
-        both = statistics.local.T[:, :, None]
-        return both[:, : self._groups], both[:, self._groups :]
+        return super().halves(statistics)
 
     def add_up(self, statistics: DistMatrix) -> None:
         statistics.allreduce(self.comm)
 
-    def _check(self, matrix: DistMatrix, dist: Any, shape: tuple[int, int]) -> None:
+    def _checked(self, matrix: DistMatrix, shape: tuple[int, int], dist: Any) -> Array:
         model = self._input
         require_one_grid("layer normalization", model, matrix)
         require_summed(matrix, "normalize with")
@@ -168,3 +152,4 @@ class _MatrixShards(Shards):
                 f"layer normalization of {model} needs a {shape[0]}×{shape[1]} {pair_name(dist)} "
                 f"matrix aligned with it here, not {matrix}; make one with its like()"
             )
+        return matrix.local.T

@@ -12,10 +12,9 @@ from distmat.tensor.stencil import Stencil, Tile
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels import pooling
 from dnnlib.kernels.window import Window
-from layers.dims import require_dims
+from layers.dims import per_axis, require_dims, slid_over, spatial_extents
 from layers.layer import Dims
 from layers.tensors import TensorLayer, WholeSampleLayer
-from layers.windows import per_axis, slid_over, spatial_extents
 from operators.declared.arguments import Ints
 
 

@@ -1,4 +1,4 @@
-"""Augmenting [channels, height, width] images, by amounts that further parents give."""
+"""Layers that resize and augment images. As in LBANN, they pass no gradient back."""
 
 from __future__ import annotations
 
@@ -15,7 +15,26 @@ from layers.layer import Dims
 from layers.tensors import WholeSampleLayer
 
 
+class BilinearResize(WholeSampleLayer):
+    """The last two dims become `height` and `width`. Pixels lie at half-integers."""
+
+    differentiable = False
+
+    height: int
+    width: int
+
+    def setup_dims(self) -> Dims:
+        (dims,) = self.input_dims
+        require_dims("its input", dims, len(dims) > 1, "[..., height, width]")
+        return (*dims[:-2], self.height, self.width)
+
+    def forward(self, x: Array, y: Array) -> None:
+        _resize(x, y)
+
+
 class _Augmentation(WholeSampleLayer):
+    """A layer that alters a [channels, height, width] image, by amounts that more parents give."""
+
     differentiable = False
 
     _amounts: ClassVar[dict[str, int]]  # the further parents, and their sizes
@@ -75,6 +94,17 @@ class Cutout(_Augmentation):
 
         places = np.arange(height)[:, None], np.arange(width)
         dnnlib.entrywise(cut, x, side[..., None, None], *places, *self.random_key, out=y)
+
+
+@dnnlib.kernel(writes="y")
+def _resize(x: Array, y: Array) -> None:
+    for size in y.shape[:-3:-1]:  # each turn resizes the last axis, and swaps it with the other
+        last = x.shape[-1] - 1
+        places = ((np.arange(size, like=x) + 0.5) * (last + 1) / size - 0.5).clip(0, last)
+        low = places.astype(np.int64)
+        beyond = places - low
+        x = (x[..., low] * (1 - beyond) + x[..., (low + 1).clip(0, last)] * beyond).swapaxes(-1, -2)
+    y[...] = x
 
 
 @dnnlib.kernel(writes="y")

@@ -1,1 +1,0 @@
-"""Layers that resize and augment images. As in LBANN, they pass no gradient back."""

@@ -1,1 +1,0 @@
-"""Layers that bring data into the graph."""

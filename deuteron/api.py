@@ -1,6 +1,6 @@
 """The public names of `deuteron`, which include all those of `layers` and of its callbacks."""
 
-import layers
+# ruff: noqa: F401, F403
 import operators as ops
 from deuteron.engine.state import TrainingState
 from deuteron.experiment import evaluate, run
@@ -22,33 +22,9 @@ from deuteron.optimizers import (
     Optimizer,
     RMSprop,
 )
-from deuteron.training import callbacks
-from deuteron.training.callbacks import *  # noqa: F403
+from deuteron.training.callbacks import *
 from deuteron.training.trainer import Trainer
-from layers import *  # noqa: F403
+from layers import *
 from operators import DataType
 
-__all__ = [
-    "SGD",
-    "AdaGrad",
-    "Adam",
-    "DataType",
-    "HypergradientAdam",
-    "L2WeightRegularization",
-    "LayerTerm",
-    "Metric",
-    "Model",
-    "NoOptimizer",
-    "ObjectiveFunction",
-    "Optimizer",
-    "PythonMetric",
-    "RMSprop",
-    "Trainer",
-    "TrainingState",
-    "evaluate",
-    "load",
-    "ops",
-    "run",
-]
-__all__ += callbacks.__all__
-__all__ += layers.__all__
+__all__ = [name for name in dir() if not name.startswith("_")]  # all that is imported above

@@ -20,8 +20,7 @@ from deuteron.objective import (
 )
 from deuteron.optimizers import Optimizer
 from deuteron.training import callbacks
-from deuteron.training.callback import Callback
-from deuteron.training.trainer import Trainer
+from deuteron.training.trainer import Callback, Trainer
 from layers.graph import traverse_layer_graph
 from layers.initializers import Initializer
 from layers.layer import Layer

@@ -14,9 +14,8 @@ from deuteron.compat.options import check_launch_options, notice, refuse_unknown
 from deuteron.launch.work_dir import in_work_dir, resolved, timestamped
 from deuteron.model import Model
 from deuteron.optimizers import Optimizer
-from deuteron.training.callback import Callback
 from deuteron.training.tasks import Evaluation, Task, Training, seed_for
-from deuteron.training.trainer import Trainer
+from deuteron.training.trainer import Callback, Trainer
 from distmat import Grid, world
 from distmat.comm.world import is_in_job
 from dnnlib import Backend

@@ -15,12 +15,10 @@ from deuteron.engine.feed import Batch
 from deuteron.objective import BaseMetric, Metric, ObjectiveFunction, PythonMetric, reported_layers
 from deuteron.optimizers import Optimizer
 from deuteron.runtime.model import BaseModel, locked
-from deuteron.runtime.setup import (
-    InputDims,
-)
+from deuteron.runtime.setup import InputDims
 from deuteron.storage import checkpoint
 from deuteron.training import steps
-from deuteron.training.callback import Callback
+from deuteron.training.trainer import Callback
 from distmat import Grid
 from dnnlib import Backend
 from layers import Layer, Weights, traverse_layer_graph
@@ -107,7 +105,7 @@ class Model(BaseModel):
         >>> model.train_step(batch) > model.train_step(batch)
         True
         """
-        return steps.train_step(self, self.callbacks, batch, steps.admit_users, steps.count_users)
+        return steps.train_step(self, self.callbacks, batch)
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
         """Compute the model's outputs, as `deuteron.evaluate(self, inputs)` does."""

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from deuteron.compat.options import notice
-from deuteron.training.callback import Callback
-from deuteron.training.trainer import Run
+from deuteron.training.trainer import Callback, Run
 
 # Their fields in LBANN's prototext.
 _FIELDS: dict[str, dict[str, type]] = {

@@ -41,10 +41,8 @@ class Autopsy(Step):
         self._sums[:] = totals.tolist()
         alarm, *terms = self._sums[:guarded]
         if not np.isfinite(loss := sum(terms)):
-            what, why = (
-                f"the loss is {'NaN' if np.isnan(loss) else 'infinite'}",
-                self._blame_forward(loss),
-            )
+            what = f"the loss is {'NaN' if np.isnan(loss) else 'infinite'}"
+            why = self._blame_forward(loss)
         elif not np.isfinite(alarm):
             what, why = self._blame_backward()
         else:

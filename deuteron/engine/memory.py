@@ -48,7 +48,8 @@ def check_weights(network: Network, optimizer: Optimizer | None, device: str) ->
     with Recording():
         for weights in network.weights:
             weights.allocate(network.grid)
-    load = _load(network.grid.comm, _stored_bytes(network, optimizer), device)
+    stored = sum(w.values.local.nbytes * _copies(w, optimizer) for w in network.weights)
+    load = _load(network.grid.comm, stored, device)
     if load.need <= load.limit:
         return
     sizes = {w: w.values.size * w.dtype.itemsize for w in network.weights}
@@ -155,19 +156,13 @@ def _load(comm: Communicator, own: int, device: str) -> Load:
             place = gpu().identity()
             limit = limit if LIMIT_VARIABLE in os.environ else gpu().total_bytes()
     ranks = comm.allgather_object((place, own, limit))
-    needs: Counter[str] = Counter()
+    needs, counts = Counter[str](), Counter[str]()
     for node, need, _ in ranks:
         needs[node] += need
-    counts = Counter(node for node, _, _ in ranks)
-    loads = (
-        Load(needs[node], limit, counts[node], "GPU" if device == "gpu" else "node")
-        for node, _, limit in ranks
-    )
+        counts[node] += 1
+    holder = "GPU" if device == "gpu" else "node"
+    loads = (Load(needs[node], limit, counts[node], holder) for node, _, limit in ranks)
     return max(loads, key=lambda load: load.need / load.limit)
-
-
-def _stored_bytes(network: Network, optimizer: Optimizer | None) -> int:
-    return sum(w.values.local.nbytes * _copies(w, optimizer) for w in network.weights)
 
 
 def _copies(weights: Weights, default: Optimizer | None) -> int:

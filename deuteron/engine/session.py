@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias
 
+import numpy as np
+
 import dnnlib
 from deuteron.engine.diagnosis import Autopsy
 from deuteron.engine.feed import Batch, count_samples
 from deuteron.engine.network import Network
 from deuteron.engine.phases import LOADING
-from deuteron.engine.state import Progress, Readings, Snapshot, TrainingState, WeightsState
+from deuteron.engine.state import Progress, Snapshot, TrainingState, WeightsState
 from deuteron.engine.step import (
     Alarmed,
     Hooks,
     Machinery,
     Purpose,
+    RecordedStep,
     Results,
     Step,
     StepKind,
     Updater,
-    new_step,
     targets,
 )
 from deuteron.optimizers import NoOptimizer, Optimizer
@@ -60,13 +63,12 @@ class Session:
         micro_batch_size: int | None,
         lender: Session | None = None,
     ) -> None:
-        self.micro_batch_size = micro_batch_size
         self.network, self.batch_size, self.seed, self.backend = network, batch_size, seed, backend
         self.optimizer: Optimizer | None = None
         self._steps: OrderedDict[StepKind, Step] = OrderedDict()
         arena = Arena() if lender is None else lender.machinery.arena
         self.machinery = Machinery(network, backend, seed, arena, micro_batch_size)
-        self._inputs = cache(self._find_inputs)
+        self.inputs = cache(self._find_inputs)
         self._can_be_trained = [weights for weights in network.weights if weights.trainable]
         old = lender.state if lender else TrainingState({}, ())
         lent = dict(zip(old.origins, old.weights.items(), strict=True))
@@ -85,11 +87,6 @@ class Session:
     @property
     def progress(self) -> Progress:
         return self.state.progress
-
-    @property
-    def steps_done(self) -> int:
-        """The number of training steps that are complete."""
-        return self.state.progress.steps
 
     @property
     def optimizers(self) -> dict[Weights, Optimizer]:
@@ -140,7 +137,8 @@ class Session:
             if optimizer is not None and weights.trainable:
                 with dnnlib.using(self.backend):
                     state.fit(optimizer)
-                self.machinery.updaters[weights] = Updater.of(optimizer, state)
+                scalars = np.zeros(len(optimizer.scalars(1, 0.0)))
+                self.machinery.updaters[weights] = Updater(optimizer, state, scalars)
 
     def set_hooks(self, hooks: Hooks) -> None:
         if hooks != self.machinery.hooks:
@@ -156,17 +154,15 @@ class Session:
         if kind not in self._steps:
             if kind.purpose == "train" and not self.can_train:
                 raise ValueError("the model has no optimizer; pass one, such as Adam()")
-            self._steps[kind] = new_step(self.machinery, kind)
+            eager = os.environ.get("DEUTERON_EAGER", "0") not in ("", "0")
+            self._steps[kind] = (Step if eager else RecordedStep)(self.machinery, kind)
             if len(self._steps) > _MOST_RECORDINGS:
                 self._steps.popitem(last=False)
         self._steps.move_to_end(kind)
         return self._steps[kind]
 
-    def inputs(self, purpose: Purpose, outputs: tuple[Layer, ...] = ()) -> list[Input]:
-        return self._inputs(purpose, outputs)
-
     def count_samples(self, batch: Batch, purpose: Purpose, outputs: tuple[Layer, ...] = ()) -> int:
-        size = count_samples(batch, self._inputs(purpose, outputs))
+        size = count_samples(batch, self.inputs(purpose, outputs))
         return self.batch_size if size is None else size
 
     def run(
@@ -223,9 +219,6 @@ class Session:
                 updater.state.steps += 1
         progress.draws += is_next and step.draws
         return results
-
-    def readings(self, totals: list[float], batch_size: int) -> Readings:
-        return self.machinery.tally.readings(totals, batch_size)
 
     def _agree(
         self, kind: StepKind, number: int, replicas: Replicas | None, failure: Exception | None

@@ -81,7 +81,8 @@ def require_same_model(network: Network, **settings: Any) -> None:
     """Raise if the ranks' models differ. They would send different messages, or drift apart."""
     nodes = graph_nodes(network)
     for node, layer in zip(nodes, network.users_layers, strict=True):
-        node.facts |= _placement(layer)
+        node.facts["distribution"] = str(layer.output_form(0))
+        node.facts |= {"dtype": str(layer.dtype), "recompute": str(layer.recompute)}
     for w in network.weights:
         facts = {"initializer": w.initializer, "optimizer": w.optimizer, "trainable": w.trainable}
         nodes.append(_node(w.label, facts | {"distribution": w.dist_name, "dtype": w.dtype}))
@@ -126,15 +127,6 @@ def _kind_and_arguments(layer: Layer) -> dict[str, str]:
     return {"kind": type(part).__name__, **arguments}
 
 
-def _placement(layer: Layer) -> dict[str, str]:
-    facts = {
-        "distribution": layer.output_form(0),
-        "dtype": layer.dtype,
-        "recompute": layer.recompute,
-    }
-    return {key: str(value) for key, value in facts.items()}
-
-
 def _node(name: str, facts: Mapping[str, Any]) -> Node:
     return Node(name, {key: as_text(value) for key, value in facts.items()})
 
@@ -158,8 +150,6 @@ def as_text(value: Any) -> str:
         text = value.name
     else:  # any other object's repr may hold its address
         text = repr(value) if isinstance(value, int | float | str | None) else type(value).__name__
-    return text if len(text) <= _LONGEST else f"{text[:40]}… #{_digest(text)}"
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    if len(text) <= _LONGEST:
+        return text
+    return f"{text[:40]}… #{hashlib.sha256(text.encode()).hexdigest()[:16]}"

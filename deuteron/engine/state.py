@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
@@ -189,14 +189,12 @@ class TrainingState:
                     f"the model cannot go on training, because {weights.label} would change in "
                     "shape; undo that, or call model.setup(...) to start afresh"
                 )
-            state = WeightsState(
-                own.values, spare=own.part("spare") if "spare" in entry.parts else None
-            )
+            state = WeightsState(own.values)
+            state.spare = own.part("spare") if "spare" in entry.parts else None
             if weights not in without_moments:
-                moments = {n: own.part(n) for n in entry.parts if n not in ("values", "spare")}
-                state = replace(
-                    state, optimizer=entry.optimizer, steps=entry.steps, moments=moments
-                )
+                state.optimizer, state.steps = entry.optimizer, entry.steps
+                names = (name for name in entry.parts if name not in ("values", "spare"))
+                state.moments = {name: own.part(name) for name in names}
             restored[weights] = state
             targets |= {f"{place}/{part}": matrix for part, matrix in state.parts.items()}
         saved.fill(targets)

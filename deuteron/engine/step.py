@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -67,10 +66,6 @@ class Updater(NamedTuple):
     optimizer: Optimizer
     state: WeightsState
     scalars: Array
-
-    @classmethod
-    def of(cls, optimizer: Optimizer, state: WeightsState) -> Updater:
-        return cls(optimizer, state, np.zeros(len(optimizer.scalars(1, 0.0))))
 
     def update(self, gradient: DistArray) -> None:
         scalars = (self.scalars[k, ...] for k in range(len(self.scalars)))
@@ -352,8 +347,3 @@ class RecordedStep(Step):
         outputs = {layer: list(map(real, matrices)) for layer, matrices in outputs.items()}
         self._results = Results(totals, outputs, gradients)
         return program
-
-
-def new_step(machinery: Machinery, kind: StepKind) -> Step:
-    eager = os.environ.get("DEUTERON_EAGER", "0") not in ("", "0")
-    return (Step if eager else RecordedStep)(machinery, kind)

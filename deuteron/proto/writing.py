@@ -52,7 +52,7 @@ def checkpoint_text(model: BaseModel) -> bytes:
     if cut := next((x for x in layers if x.output_per_child and set(x.children) - layers), None):
         raise ValueError(f"{cut.label} has a child that is not part of the model")
     message = _graph(*session.network.blueprint)
-    _add_settings(message, model, session.micro_batch_size)
+    _add_settings(message, model, session.machinery.micro_batch_size)
     message.callback.extend(map(to_proto, filter(steers, as_list(model.callbacks))))
     return _as_text(messages.LbannPB(model=message, optimizer=to_proto(session.optimizer)))
 

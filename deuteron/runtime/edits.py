@@ -31,8 +31,7 @@ def up_to_date(model: Definition, session: ModelSession) -> ModelSession:
     A rate or a term's scale is only a number that the recorded step reads. Any other edit records
     the step anew, and the weights and the optimizer's state stay where they are.
     """
-    if not (found := session.watch.edits()):
-        return session
+    found = session.watch.edits()
     if not (edits := [edit for edit in found if matters(edit, model)]):
         session.watch.accept(found)
         return session
@@ -43,18 +42,16 @@ def up_to_date(model: Definition, session: ModelSession) -> ModelSession:
     session.revision += 1
     if all(map(_is_a_number, edits)):
         _take_numbers(model, session, edits)
+        session.watch.accept(found)
     elif all(isinstance(e.part, Optimizer) or e[:2] == (model, "optimizer") for e in edits):
         session.set_optimizer(model.optimizer)
         session.follow(model)
-        return session
     elif all(isinstance(edit.part, BaseCallback) or edit.name == "callbacks" for edit in edits):
         if any(edit.part is not model and not isinstance(edit.part, Schedule) for edit in edits):
             session.set_hooks(Hooks())  # which records them anew
         session.follow(model)
-        return session
     else:
         return successor(model, session, session.settings._replace(optimizer=model.optimizer))
-    session.watch.accept(found)
     return session
 
 
@@ -79,23 +76,20 @@ def _is_ours(part: Any) -> bool:
 def refuse_futile(edits: Iterable[Edit], model: Definition) -> None:
     """Undo the first edit that could have no effect, and raise."""
     for edit in (edit for edit in edits if matters(edit, model)):
-        _refuse_if_futile(edit)
-
-
-def _refuse_if_futile(edit: Edit) -> None:
-    if edit.old is ABSENT and edit.name in _RATES and hasattr(type(edit.part), "learn_rates"):
-        delattr(edit.part, edit.name)
-        raise ValueError(f"a model has no {edit.name}; set model.optimizer.learn_rate")
-    if edit.old is ABSENT and _is_ours(edit.part):
-        known = getattr(edit.part, "_accepted_names", vars(edit.part).keys)()
-        delattr(edit.part, edit.name)
-        raise ValueError(f"{edit.owner}: {unknown('argument', edit.name, known)}")
-    if isinstance(edit.part, Initializer) or edit.name == "initializer":
-        setattr(edit.part, edit.name, edit.old)
-        raise ValueError(
-            f"{edit.owner}: {edit.name} cannot change, since the weights have their first values "
-            "already; use model.set_weights(...), or call model.setup(...) to start afresh"
-        )
+        if edit.old is ABSENT and edit.name in _RATES and hasattr(type(edit.part), "learn_rates"):
+            delattr(edit.part, edit.name)
+            raise ValueError(f"a model has no {edit.name}; set model.optimizer.learn_rate")
+        if edit.old is ABSENT and _is_ours(edit.part):
+            known = getattr(edit.part, "_accepted_names", vars(edit.part).keys)()
+            delattr(edit.part, edit.name)
+            raise ValueError(f"{edit.owner}: {unknown('argument', edit.name, known)}")
+        if isinstance(edit.part, Initializer) or edit.name == "initializer":
+            setattr(edit.part, edit.name, edit.old)
+            raise ValueError(
+                f"{edit.owner}: {edit.name} cannot change, since the weights have their first "
+                "values already; use model.set_weights(...), or call model.setup(...) to start "
+                "afresh"
+            )
 
 
 def _is_a_number(edit: Edit) -> bool:

@@ -66,14 +66,8 @@ class Settings(NamedTuple):
 class ModelSession(Session):
     """A session that follows its model's edits and callbacks, and keeps within the memory."""
 
-    def __init__(
-        self, model: Definition, network: Network, settings: Settings, lender: Session | None
-    ) -> None:
-        backend = dnnlib.get_backend(settings.backend)
-        micro_batch_size = checked_micro_batch_size(model)
-        super().__init__(
-            network, settings.batch_size, settings.seed, backend, micro_batch_size, lender
-        )
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.intake = Intake(self)
         self.loaded_from: set[str] = set()  # by callbacks, which do so once
         self.trainers_callbacks: list[BaseCallback] = []  # during a run
@@ -171,8 +165,7 @@ def new_session(
     )
     memory.check_weights(network, optimizer, backend.device)
     with failing_together(grid.comm):
-        settings = settings._replace(batch_size=batch_size, seed=seed, backend=backend)
-        session = ModelSession(model, network, settings, lender)
+        session = ModelSession(network, batch_size, seed, backend, micro_batch_size, lender)
         if not is_stored:
             session.initialize_weights(saved)
         session.set_optimizer(optimizer)

@@ -38,7 +38,6 @@ def save(model: BaseModel, folder: Path, keep: int = 1, is_periodic: bool = Fals
         _require_finite(session.state)
     if session.note_edits is not None:
         session.note_edits()
-    stored: int | str = 0
     with store.adding(comm, folder, keep, is_periodic) as (draft, number):
         with store.writing(comm, folder):
             own = shards.write(draft, comm.rank, session.state.matrices)
@@ -46,11 +45,7 @@ def save(model: BaseModel, folder: Path, keep: int = 1, is_periodic: bool = Fals
                 flush(shards.path(draft, comm.rank))
         pieces = comm.allgather_object(own)
         with store.writing(comm, folder):
-            if comm.rank == 0:
-                stored = _write_graph(model, draft)
-                _manifest(model, number, stored, pieces).write(draft)
-                flush(*draft.glob(_GRAPH), draft / manifest.FILE)
-    return stored if isinstance(stored, str) else None
+            return _describe(model, draft, number, pieces) if comm.rank == 0 else None
 
 
 def read_latest(comm: Communicator, path: Path) -> tuple[Path, Manifest, bytes]:
@@ -157,14 +152,32 @@ def export_weights(model: BaseModel, file: Path) -> None:
     write_on_root(comm, file, partial(shards.write_tensors, arrays))
 
 
-def _write_graph(model: BaseModel, folder: Path) -> int | str:
-    """Return the checksum, or why the model has no stored form. A script can still resume it."""
+def _describe(
+    model: BaseModel, draft: Path, number: int, pieces: list[dict[str, Piece]]
+) -> str | None:
+    """Write the graph and the manifest. Returns the reason, if the graph has no stored form."""
+    session, network, reason = model.session, model.session.network, None
     try:
         text = model.stored_graph()
-    except (TypeError, ValueError) as error:
-        return str(error)
-    (folder / _GRAPH).write_bytes(text)
-    return zlib.crc32(text)
+    except (TypeError, ValueError) as error:  # a script can still resume it
+        reason = str(error)
+    else:
+        (draft / _GRAPH).write_bytes(text)
+    Manifest(
+        seed=session.seed,
+        batch_size=session.batch_size,
+        dtype=network.dtype.name,
+        input_dims=network.input_dims,
+        data_info=model.data_info,
+        progress=session.progress,
+        graph=zlib.crc32(text) if reason is None else reason,
+        layers=graph_nodes(network),
+        weights=list(session.state.snapshot().entries),
+        shards=pieces,
+        number=number,
+    ).write(draft)
+    flush(*draft.glob(_GRAPH), draft / manifest.FILE)
+    return reason
 
 
 def _fill(comm: Communicator, folder: Path, found: Manifest, matrices: Matrices) -> None:
@@ -172,25 +185,6 @@ def _fill(comm: Communicator, folder: Path, found: Manifest, matrices: Matrices)
         shards.verify(folder, found.shards, matrices)
     with _reading(comm, folder):
         shards.read(folder, found.shards, matrices)
-
-
-def _manifest(
-    model: BaseModel, number: int, stored: int | str, pieces: list[dict[str, Piece]]
-) -> Manifest:
-    session, network = model.session, model.session.network
-    return Manifest(
-        seed=session.seed,
-        batch_size=session.batch_size,
-        dtype=network.dtype.name,
-        input_dims=network.input_dims,
-        data_info=model.data_info,
-        progress=session.progress,
-        graph=stored,
-        layers=graph_nodes(network),
-        weights=list(session.state.snapshot().entries),
-        shards=pieces,
-        number=number,
-    )
 
 
 def _require_finite(state: TrainingState) -> None:

@@ -1,6 +1,6 @@
 """The training loop, and the callbacks that it calls.
 
-Reading order: `trainer` has a run's settings, and the run as a `callback` sees it. `loop` goes
-through the epochs, `steps` takes each mini-batch, and `dispatch` calls the `callbacks`. `journal`
-repeats their edits for a run that resumes. `tasks` sets a model up for its data, and starts a loop.
+Reading order: `trainer` has a run's settings, and the run as a callback sees it. `loop` goes
+through the epochs, and `steps` takes each mini-batch. `dispatch` calls the `callbacks`, and repeats
+their edits for a run that resumes. `tasks` sets a model up for its data, and starts a loop.
 """

@@ -11,7 +11,7 @@ from deuteron.engine.signature import graph_digest, graph_nodes, require_same_ru
 from deuteron.engine.step import Purpose, StepKind
 from deuteron.runtime.rates import Schedule
 from deuteron.storage.migration import ANY_CALLBACK
-from deuteron.training.dispatch import Dispatcher
+from deuteron.training.dispatch import Dispatcher, Journal
 from deuteron.training.steps import DataPass, PythonMetrics
 from deuteron.training.trainer import Run
 from distmat.comm.replicas import digest, require_same
@@ -24,9 +24,28 @@ class Loop:
 
     Within `running()`, call `step` and `epoch` in any mix, on all ranks. Between two calls an
     algorithm may do what a callback may, such as exchange weights with another model's loop.
+
+    `Training.started` opens the data, sets the model up, and yields its loop, already running.
+
+    >>> import deuteron as lbann
+    >>> from deuteron.training.tasks import Training
+    >>> y = lbann.FullyConnected(lbann.Input(data_field="samples"), num_neurons=1)
+    >>> model = lbann.Model(epochs=1, objective_function=lbann.L2Norm2(y))
+    >>> data = {"train": {"samples": [[1.0], [2.0], [3.0]]}}
+    >>> settings = {"seed": 0, "grid": None, "dtype": None, "backend": None}
+    >>> training = Training(lbann.Trainer(1), data=data, optimizer=lbann.SGD(0.1), **settings)
+    >>> with training.started(model) as loop:
+    ...     print(loop.step(), loop.run.step)
+    ...     print(loop.epoch(), loop.run.step)
+    ...     print(loop.step(), loop.run.step)
+    True 1
+    True 3
+    False 3
     """
 
     def __init__(self, run: Run, python_metrics: PythonMetrics = dict) -> None:
+        if not isinstance(run, Run):
+            raise TypeError("a Loop takes a Run; for a model's, use Training(...).started(model)")
         self.run, self._dispatcher = run, Dispatcher(run)
         self._new_pass = partial(DataPass, run, self._dispatcher, python_metrics)
         self._epoch: DataPass | None = None  # the one that is under way
@@ -42,7 +61,7 @@ class Loop:
             run.progress.graphs += [graph] * (graph not in run.progress.graphs)
             _find_place(run)
             dispatcher.notify("on_train_begin")
-            dispatcher.open_journal()
+            dispatcher.journal = Journal(run)
             if run.progress.run.validation_is_due and not run.is_past:
                 self._validate()
             try:
@@ -53,7 +72,7 @@ class Loop:
             finally:
                 self._is_running = False
                 self._drop_epoch()
-            dispatcher.close_journal()
+            dispatcher.journal.close()
             dispatcher.notify("on_train_end")
             dispatcher.notify("on_final_weights")
             if "test" in run.splits:

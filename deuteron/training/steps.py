@@ -6,51 +6,72 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from deuteron.data.mini_batch import MiniBatch
 from deuteron.data.split import Mode
 from deuteron.engine.feed import Batch
-from deuteron.engine.session import Replicas
-from deuteron.engine.state import Pass, Readings
-from deuteron.engine.step import Purpose, Results, StepKind
+from deuteron.engine.state import Pass
+from deuteron.engine.step import Purpose, StepKind
 from deuteron.engine.tally import means_of
 from deuteron.runtime.model import BaseModel
 from deuteron.runtime.setup import ModelSession
-from deuteron.training.callback import Callback
 from deuteron.training.dispatch import Dispatcher
-from deuteron.training.trainer import Run
+from deuteron.training.trainer import Callback, Run
 from distmat.comm.replicas import require_same
 from distmat.comm.verdict import failing_together
 from operators.declared.arguments import checked_count
 
-Admitted: TypeAlias = tuple[ModelSession, StepKind, Batch, Replicas | None]
-"""A batch that has been checked, with the session and the kind of step that are to take it."""
-
-AnyBatch = TypeVar("AnyBatch", bound=Batch)
-Outcome = TypeVar("Outcome")
 PythonMetrics: TypeAlias = Callable[[], Mapping[str, Callable[[str, int], float]]]
 
 _PASS_NAMES = {"train": "epoch", "validate": "validation", "test": "test"}  # as in the hooks
 
 
-def train_step(
-    model: BaseModel,
-    callbacks: Sequence[Callback],
-    batch: AnyBatch,
-    admit: Callable[[BaseModel, AnyBatch], Admitted],
-    count: Callable[[BaseModel, ModelSession, int, Results], Outcome],
-) -> Outcome:
-    """Update the weights once. Every training step goes through here, in a run or outside one.
-
-    The source of the batch says how to `admit` it, and how to `count` the results of its samples.
-    """
+def train_step(model: BaseModel, callbacks: Sequence[Callback], batch: Batch) -> float:
+    """Train on a user's batch, and count it towards an epoch, for the schedules' sake."""
     for callback in callbacks:
         callback.before_step(model)
-    session, kind, admitted, replicas = admit(model, batch)
-    with model.lock:  # the results lie in memory that another thread's step would reuse
-        results = session.run(kind, admitted, rates=session.next_rates(model), replicas=replicas)
-        return count(model, session, kind.batch_size, results)
+    session = model.current_session()
+    batch, samples, replicas = session.intake(batch, model.data_info, "train", ())
+    progress, tally = session.progress, session.machinery.tally
+    for callback in () if progress.graphs or progress.epochs else callbacks:
+        if callback.needs_a_run:
+            raise ValueError(
+                f"{callback.label} acts only in run(...), and not in train_step; call model.save "
+                "and deuteron.load in your loop, and add the callback when a run begins"
+            )
+    size = _epoch_size(model, session)
+    kind, rates = StepKind("train", samples), session.next_rates(model)
+    totals = session.run(kind, batch, rates=rates, replicas=replicas).totals
+    if size:
+        epoch = progress.stepped
+        epoch.size = size
+        epoch.add(tally.readings(totals, samples), samples)
+        if epoch.samples_done >= size:
+            session.rates.end_epoch(progress, epoch.means()["objective"])
+            epochs, epoch.samples_done = divmod(epoch.samples_done, size)
+            progress.stepped_epochs, epoch.totals = progress.stepped_epochs + epochs, {}
+    return tally.objective(totals, samples)
+
+
+def _epoch_size(model: BaseModel, session: ModelSession) -> int:
+    """Return the model's `epoch_size`, or else its last run's, if all schedules can work so."""
+    size = session.progress.epoch.size
+    if model.epoch_size:
+        size = checked_count("epoch_size", model.epoch_size, least=0)
+    for schedule in session.rates.schedules:
+        if schedule.counts_epochs and not size:
+            raise ValueError(
+                f"{schedule.label} goes by epochs, and train_step cannot tell how long one is; set "
+                "model.epoch_size to the number of samples in an epoch"
+            )
+        moment = session.moment(model)
+        if schedule.spans_the_run and moment.epochs + moment.fraction >= moment.last_epoch:
+            raise ValueError(
+                f"{schedule.label} spans the model's {model.epochs} epoch(s), and those are done; "
+                "raise model.epochs, or give the schedule a number of steps"
+            )
+    return size
 
 
 class DataPass:
@@ -132,14 +153,23 @@ class DataPass:
 
     def _compute(self, batch: MiniBatch) -> None:
         run, model = self._run, self._run.model
-        if self._trains:
-            readings = train_step(model, run.callbacks, batch, self._admit, self._count)
-        else:
-            session, kind, _, _ = self._admit(model, batch)
-            turn = None if self._purpose == "predict" else run.batches_done
-            with model.lock:
-                results = session.run(kind, batch, turn=turn, where=f'in the "{run.mode}" data')
-                readings = self._count(model, session, batch.size, results)
+        for callback in run.callbacks if self._trains else ():
+            callback.before_step(model)
+        if run.trainer.random_seed != run.random_seed:
+            raise ValueError("the trainer's random_seed cannot change during a run; start another")
+        session = model.current_session()
+        kind = run.next_kind(self._purpose, batch.size, self._training)
+        if (checked := (session, kind.outputs)) != self._checked:
+            session.count_samples(batch, self._purpose, kind.outputs)
+            self._checked = checked
+        with model.lock:  # the results lie in memory that another thread's step would reuse
+            if self._trains:
+                run.results = session.run(kind, batch, rates=session.next_rates(model))
+            else:
+                turn = None if self._purpose == "predict" else run.batches_done
+                run.results = session.run(kind, batch, turn=turn, where=f'in the "{run.mode}" data')
+            totals = run.results.totals
+            readings = session.machinery.tally.readings(totals, batch.size) if totals else {}
         batch.let_draws_end()
         for name, function in self._python_metrics().items():
             with failing_together(comm := model.grid.comm):
@@ -147,20 +177,6 @@ class DataPass:
             readings[name] = {"": (comm.allgather_object(value)[0], batch.size)}
         run.latest = means_of(readings)
         self._done.add(readings, batch.size)
-
-    def _admit(self, model: BaseModel, batch: MiniBatch) -> Admitted:
-        if self._run.trainer.random_seed != self._run.random_seed:
-            raise ValueError("the trainer's random_seed cannot change during a run; start another")
-        session = model.current_session()
-        kind = self._run.next_kind(self._purpose, batch.size, self._training)
-        if (checked := (session, kind.outputs)) != self._checked:
-            session.count_samples(batch, self._purpose, kind.outputs)
-            self._checked = checked
-        return session, kind, batch, None
-
-    def _count(self, _: BaseModel, session: ModelSession, size: int, results: Results) -> Readings:
-        self._run.results = results
-        return session.readings(results.totals, size) if results.totals else {}
 
     def _end_epoch(self) -> None:
         run = self._run
@@ -173,50 +189,3 @@ class DataPass:
         self._dispatcher.notify("on_epoch_end")
         if run.is_root and (new := [after[w] for w in after if after[w] != before[w]]):
             print(f"Model 0: changing global learning rate to {new[0]:g} at epoch {run.epoch}")
-
-
-def admit_users(model: BaseModel, batch: Batch) -> Admitted:
-    """Check a user's batch, and refuse callbacks and schedules that cannot work without a run."""
-    session = model.current_session()
-    batch, samples, replicas = session.intake(batch, model.data_info, "train", ())
-    progress = session.state.progress
-    for callback in () if progress.graphs or progress.epochs else model.callbacks:
-        if callback.needs_a_run:
-            raise ValueError(
-                f"{callback.label} acts only in run(...), and not in train_step; call model.save "
-                "and deuteron.load in your loop, and add the callback when a run begins"
-            )
-    size = _epoch_size(model, session)
-    for schedule in session.rates.schedules:
-        if schedule.counts_epochs and not size:
-            raise ValueError(
-                f"{schedule.label} goes by epochs, and train_step cannot tell how long one is; set "
-                "model.epoch_size to the number of samples in an epoch"
-            )
-        moment = session.moment(model)
-        if schedule.spans_the_run and moment.epochs + moment.fraction >= moment.last_epoch:
-            raise ValueError(
-                f"{schedule.label} spans the model's {model.epochs} epoch(s), and those are done; "
-                "raise model.epochs, or give the schedule a number of steps"
-            )
-    return session, StepKind("train", samples), batch, replicas
-
-
-def count_users(model: BaseModel, session: ModelSession, samples: int, results: Results) -> float:
-    """Count a user's batch towards an epoch, for the schedules' sake, and return its objective."""
-    if size := _epoch_size(model, session):
-        progress, epoch = session.progress, session.progress.stepped
-        epoch.size = size
-        epoch.add(session.readings(results.totals, samples), samples)
-        if epoch.samples_done >= size:
-            session.rates.end_epoch(progress, epoch.means()["objective"])
-            epochs, epoch.samples_done = divmod(epoch.samples_done, size)
-            progress.stepped_epochs, epoch.totals = progress.stepped_epochs + epochs, {}
-    return session.machinery.tally.objective(results.totals, samples)
-
-
-def _epoch_size(model: BaseModel, session: ModelSession) -> int:
-    """An epoch has the model's `epoch_size` samples, or else as many as in its last run."""
-    if model.epoch_size:
-        return checked_count("epoch_size", model.epoch_size, least=0)
-    return session.state.progress.epoch.size

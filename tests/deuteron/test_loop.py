@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import deuteron as lbann
+from deuteron.training.loop import Loop
 from deuteron.training.tasks import Training
 from tests.support import mlp
 from tests.support.grids import on_grid
@@ -72,6 +73,11 @@ def test_leaving_early_finishes_the_epoch_and_tests():
     assert_equal(outcome(loop.run.model), plain(8, 1, 1))
     with pytest.raises(RuntimeError, match="the loop is not running"):
         loop.step()
+
+
+def test_a_loop_of_a_bare_model_says_how_to_make_one():
+    with pytest.raises(TypeError, match=r"Training\(...\).started\(model\)"):
+        Loop(lbann.Model())
 
 
 def test_a_step_that_fails_loses_no_samples():

@@ -4,7 +4,6 @@ Reading order: `reporting` prints, `learning_rate` and `steering` change the cou
 `checkpoint`, `saving` and `dumps` write files, `checks` tests the numbers, `timeline` profiles.
 """
 
-from deuteron.training.callback import Callback
 from deuteron.training.callbacks.checkpoint import CallbackCheckpoint
 from deuteron.training.callbacks.checks import (
     CallbackCheckGradients,
@@ -38,6 +37,7 @@ from deuteron.training.callbacks.steering import (
     CallbackSetWeightsValue,
 )
 from deuteron.training.callbacks.timeline import CallbackTimeline
+from deuteron.training.trainer import Callback
 
 __all__ = [
     "Callback",

@@ -16,8 +16,7 @@ import numpy as np
 
 from deuteron.launch import termination
 from deuteron.storage import checkpoint, store
-from deuteron.training.callback import Callback
-from deuteron.training.trainer import Run
+from deuteron.training.trainer import Callback, Run
 from distmat.comm.verdict import failing_together
 from distmat.io.files import OutputError
 from operators.declared.arguments import checked_count

@@ -14,8 +14,7 @@ from deuteron.engine.step import Hooks, StepKind
 from deuteron.engine.sweep import Sweep
 from deuteron.engine.tally import means_of
 from deuteron.runtime.setup import new_session
-from deuteron.training.callback import Callback, ModalCallback
-from deuteron.training.trainer import Run
+from deuteron.training.trainer import Callback, ModalCallback, Run
 from distmat import DistArray
 from distmat.comm.alarm import require_none
 from dnnlib import fn
@@ -169,7 +168,8 @@ class _Probe:
         self._set(weights, place, value)
         totals = self._session.run(self._kind, self._batch).totals
         self._set(weights, place, self.values[weights][place])
-        return means_of(self._session.readings(totals, self._kind.batch_size))["objective"]
+        readings = self._session.machinery.tally.readings(totals, self._kind.batch_size)
+        return means_of(readings)["objective"]
 
     def _set(self, weights: Weights, place: tuple[int, ...], value: float) -> None:
         (i, j), (rows, cols) = place, weights.values.indices

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deuteron.data.split import MODE_NAMES
-from deuteron.training.callback import Callback, ModalCallback
 from deuteron.training.callbacks.saving import (
     check_on_root,
     file_name,
@@ -18,7 +17,7 @@ from deuteron.training.callbacks.saving import (
     write_binary,
     write_in_run,
 )
-from deuteron.training.trainer import Run
+from deuteron.training.trainer import Callback, ModalCallback, Run
 from distmat.comm.verdict import failing_together
 from distmat.io.files import write_file
 from dnnlib.core.memory import to_host

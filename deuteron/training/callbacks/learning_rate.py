@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from deuteron.runtime.rates import Moment, Schedule
-from deuteron.training.callback import Callback
+from deuteron.training.trainer import Callback
 from operators.declared.arguments import Ints
 
 

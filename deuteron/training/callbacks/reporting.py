@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from deuteron.launch.job import terminal_columns
-from deuteron.training.callback import Callback
-from deuteron.training.trainer import Run
+from deuteron.training.trainer import Callback, Run
 from layers.layer import form_name
 
 _STATISTICS: dict[str, Any] = {

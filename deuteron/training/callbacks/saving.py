@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deuteron.training.callback import Callback
-from deuteron.training.trainer import Run
+from deuteron.training.trainer import Callback, Run
 from distmat.comm.verdict import failing_together
 from distmat.io.files import check_folder, write_on_root
 from layers import Weights

@@ -10,8 +10,7 @@ import numpy as np
 import dnnlib
 from deuteron.engine.sweep import Sweep
 from deuteron.runtime.model import BaseModel
-from deuteron.training.callback import Callback
-from deuteron.training.trainer import Run
+from deuteron.training.trainer import Callback, Run
 from distmat import entrywise_map
 from distmat.comm.replicas import digest
 from dnnlib import fn
@@ -151,6 +150,6 @@ class CallbackSetWeightsValue(Callback):
         run.network.find_weights([self.weights])
 
     def before_step(self, model: BaseModel) -> None:
-        if model.session.steps_done == self.step:
+        if model.session.progress.steps == self.step:
             (weights,) = model.session.network.find_weights([self.weights])
             entrywise_map(lambda: self.value, out=weights.values)

@@ -15,8 +15,7 @@ import dnnlib
 from deuteron.engine.phases import COMPILING
 from deuteron.explanation import timeline
 from deuteron.explanation.tables import as_text
-from deuteron.training.callback import Callback
-from deuteron.training.trainer import Run
+from deuteron.training.trainer import Callback, Run
 from distmat import Communicator
 from distmat.comm.collective import pieces
 from distmat.comm.verdict import failing_together

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
-if TYPE_CHECKING:
-    from dnnlib.kernels.window import Window
-    from layers.layer import Dims
+from dnnlib.kernels.window import Window
+
+Dims: TypeAlias = tuple[int, ...]
+"""The shape of one sample. A scalar has the dims (1,)."""
 
 
 def checked_axis(name: str, axis: int, dims: Sequence[int]) -> int:

@@ -15,6 +15,7 @@ from distmat.comm.alarm import Alarm
 from distmat.layout.distribution import Pair, pair_name
 from dnnlib.core.placeholder import Array
 from dnnlib.expression import Function
+from layers.dims import Dims as Dims
 from layers.dims import same_axes
 from layers.initializers import Initializer
 from layers.naming import as_list, check_name
@@ -23,9 +24,6 @@ from layers.strategy import Blocked, strategy_mesh
 from layers.weights import Spread, Weights, WeightsProxy, WeightsShape
 from operators.declared.arguments import checked_count, unknown
 from operators.declared.datatype import as_dtype
-
-Dims: TypeAlias = tuple[int, ...]
-"""The shape of one sample. A scalar has the dims (1,)."""
 
 Matrices: TypeAlias = Sequence[DistMatrix]
 """Mini-batches: features × samples, with each sample flattened in C order.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from deuteron.engine import passes
+from deuteron.engine.passes import REWRITES, Graph, Source, deliveries, live_layers
 from deuteron.objective import (
     BaseMetric,
     L2WeightRegularization,
@@ -62,12 +62,11 @@ class Network:
         self.users_layers: list[Layer] = [self._copies[layer] for layer in originals]
         for layer in self.users_layers if one_dtype else ():
             layer.forget_datatypes()
-        self.layers = self.users_layers[:]
-        passes.take_logarithms(self.layers)
-        passes.link_unpooling(self.layers)
-        passes.infer_shapes(self.layers, self.input_dims, grid, dtype)
-        passes.widen_indices(self.layers)
-        self.deliveries = {layer: passes.deliveries(layer) for layer in self.layers}
+        graph = Graph(self.users_layers[:], self.input_dims, grid, dtype)
+        for rewrite in REWRITES:
+            rewrite(graph)
+        self.layers = graph.layers
+        self.deliveries = {layer: deliveries(layer) for layer in self.layers}
         self.weights = list(dict.fromkeys(w for layer in self.layers for w in layer.weights))
         self.origins = self._origins(originals)
         for weights in self.weights:
@@ -103,7 +102,7 @@ class Network:
                 raise ValueError(unknown("weights", name, self.weights_by_name))
         return [self.weights_by_name[name] for name in dict.fromkeys(names or self.weights_by_name)]
 
-    def shuffles(self) -> Iterator[tuple[passes.Source, Layer, Form, Form]]:
+    def shuffles(self) -> Iterator[tuple[Source, Layer, Form, Form]]:
         """Yield each link along which samples are split, joined or split anew, with both forms."""
         for layer in self.layers:
             for source, form, _ in self.deliveries[layer]:
@@ -113,9 +112,7 @@ class Network:
                     yield source, layer, sent, wanted
 
     def needed_for(self, targets: Iterable[Layer]) -> list[Layer]:
-        """Drop the layers that none of the targets needs."""
-        needed = set(after_dependencies(targets, lambda layer: layer.parents))
-        return [layer for layer in self.layers if layer in needed]
+        return live_layers(self.layers, targets)
 
     def _origins(self, originals: Sequence[Layer]) -> list[Any]:
         """What each of `weights` is to the user: a Weights object, or a layer and a place in it.

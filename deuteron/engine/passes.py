@@ -1,12 +1,13 @@
 """The passes that turn the user's graph into the one that runs.
 
-Each edits a `graph`: the model's private layers, in the order that they run. A `Network` applies
-them once, at setup. `deliveries` then says which redistributions lie between the layers.
+`REWRITES` run once, at setup, on the model's private layers. Each step then takes `live_layers`,
+and `deliveries` says which redistributions lie between those.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 import layers
 from distmat import Grid
 from layers import Layer
+from layers.graph import after_dependencies
 from layers.indices import EXACT_IN_FLOAT32
 from layers.layer import Dims, Form
 from layers.naming import blaming
@@ -25,24 +27,34 @@ _EXACT = layers.Argmax, layers.Argmin, layers.InTopK, layers.OneHot
 _TABLES = layers.DistEmbedding, layers.Embedding, layers.WeightsLayer
 
 
-def take_logarithms(graph: list[Layer]) -> None:
+@dataclass
+class Graph:
+    """What the passes work on: layers in the order that they run, and the model's settings."""
+
+    layers: list[Layer]
+    input_dims: Mapping[str, Dims]
+    grid: Grid
+    dtype: np.dtype[Any]
+
+
+def take_logarithms(graph: Graph) -> None:
     """Have each CrossEntropy behind a Softmax read a LogSoftmax of the same logits.
 
     A probability underflows where its logarithm does not. Other children keep the Softmax.
     """
-    for loss in [x for x in graph if isinstance(x, layers.CrossEntropy) and x.parents]:
+    for loss in [x for x in graph.layers if isinstance(x, layers.CrossEntropy) and x.parents]:
         if (
             type(softmax := loss.parents[0]) is layers.Softmax
             and softmax.softmax_mode == "instance"
         ):
             loss.parents[0] = softmax.stand_in(layers.LogSoftmax, f"log_for_{loss.name}")
             loss.replaced_softmax = softmax.name
-            graph.insert(graph.index(loss), loss.parents[0])
+            graph.layers.insert(graph.layers.index(loss), loss.parents[0])
 
 
-def link_unpooling(graph: list[Layer]) -> None:
+def link_unpooling(graph: Graph) -> None:
     """Give each Unpooling the input of its Pooling too, in which it finds the maxima again."""
-    for layer in (x for x in graph if isinstance(x, layers.Unpooling)):
+    for layer in (x for x in graph.layers if isinstance(x, layers.Unpooling)):
         pool = layer.hint_layer
         with blaming(layer.label):
             if (
@@ -55,21 +67,19 @@ def link_unpooling(graph: list[Layer]) -> None:
         layer.parent_outputs += pool.parent_outputs
 
 
-def infer_shapes(
-    graph: list[Layer], input_dims: Mapping[str, Dims], grid: Grid, dtype: np.dtype[Any]
-) -> None:
+def infer_shapes(graph: Graph) -> None:
     """Set each layer up, and encode class numbers where the dims show it needs one-hot rows."""
-    given, graph[:] = graph[:], []
+    given, graph.layers = graph.layers, []
     encoders: dict[tuple[Source, int], Layer] = {}
 
     def set_up(layer: Layer) -> None:
-        layer.setup([source.dims for source in sources(layer)], grid, dtype)
-        graph.append(layer)
+        layer.setup([source.dims for source in sources(layer)], graph.grid, graph.dtype)
+        graph.layers.append(layer)
 
     for layer in given:
         with blaming(layer.label):
             if isinstance(layer, layers.Input):
-                layer.take_dims(input_dims)
+                layer.take_dims(graph.input_dims)
             if count := layer.classes_to_encode([source.dims for source in sources(layer)]):
                 if (key := (sources(layer)[1], count)) not in encoders:
                     encoders[key] = ClassLabels.before(layer, count)
@@ -78,14 +88,14 @@ def infer_shapes(
             set_up(layer)
 
 
-def widen_indices(graph: list[Layer]) -> None:
+def widen_indices(graph: Graph) -> None:
     """Make float64 of all that an index is computed from, so that it stays exact.
 
     A small index that comes straight from the data is exact as it is. A computed one may be the
     remainder of a large number. What a layer computes from weights is taken to be a real number.
     """
     wanted: set[Layer] = set()
-    for layer in reversed(graph):
+    for layer in reversed(graph.layers):
         for index, count in layer.index_inputs().items():
             if count > EXACT_IN_FLOAT32 or layer.parents[index].parents:
                 wanted.add(layer.parents[index])
@@ -93,6 +103,20 @@ def widen_indices(graph: list[Layer]) -> None:
         if layer in wanted and not is_real and not isinstance(layer, _EXACT):
             layer.widen(np.dtype(np.float64))
             wanted.update(layer.parents)
+
+
+REWRITES: list[Callable[[Graph], None]] = [
+    take_logarithms,
+    link_unpooling,
+    infer_shapes,
+    widen_indices,
+]
+
+
+def live_layers(ordered: Sequence[Layer], targets: Iterable[Layer]) -> list[Layer]:
+    """Drop the layers that none of the targets needs."""
+    needed = set(after_dependencies(targets, lambda layer: layer.parents))
+    return [layer for layer in ordered if layer in needed]
 
 
 class Source(NamedTuple):

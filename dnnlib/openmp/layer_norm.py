@@ -23,20 +23,12 @@ def prepare_forward(
 
 
 def prepare_backward(
-    epsilon: float,
-    x: Array,
-    dy: Array,
-    scale: Array,
-    mean: Array,
-    variance: Array,
-    dx: Array,
-    dscale: Array,
-    dbias: Array,
+    epsilon: float, x: Array, dscale: Array, dbias: Array, **others: Array
 ) -> Task | None:
     """Prepare the gradient. Each thread sums its terms of dscale and dbias in a row of its own."""
     shape = num_threads(), x.shape[-1]
     shares = [None if total is None else empty(shape, x.dtype, "C") for total in (dscale, dbias)]
-    arrays = [x, dy, scale, mean, variance, dx]
+    arrays = [x, *(others[name] for name in ("dy", "scale", "mean", "variance", "dx"))]
     if (work := slices.task("layer_norm.backward", arrays, [epsilon], shares)) is None:
         return None
     sums = [(s, t[0, 0]) for s, t in zip(shares, (dscale, dbias), strict=True) if s is not None]

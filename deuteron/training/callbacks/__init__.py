@@ -4,6 +4,7 @@ Reading order: `reporting` prints, `learning_rate` and `steering` change the cou
 `checkpoint`, `saving` and `dumps` write files, `checks` tests the numbers, `timeline` profiles.
 """
 
+# ruff: noqa: F401
 from deuteron.training.callbacks.checkpoint import CallbackCheckpoint
 from deuteron.training.callbacks.checks import (
     CallbackCheckGradients,
@@ -39,30 +40,4 @@ from deuteron.training.callbacks.steering import (
 from deuteron.training.callbacks.timeline import CallbackTimeline
 from deuteron.training.trainer import Callback
 
-__all__ = [
-    "Callback",
-    "CallbackAdaptiveLearningRate",
-    "CallbackCheckGradients",
-    "CallbackCheckMetric",
-    "CallbackCheckNaN",
-    "CallbackCheckpoint",
-    "CallbackClipGradientNorm",
-    "CallbackCosineDecayLearningRate",
-    "CallbackDropFixedLearningRate",
-    "CallbackDumpGradients",
-    "CallbackDumpOutputs",
-    "CallbackDumpWeights",
-    "CallbackEarlyStopping",
-    "CallbackLinearGrowthLearningRate",
-    "CallbackLoadModel",
-    "CallbackPolyLearningRate",
-    "CallbackPrint",
-    "CallbackPrintModelDescription",
-    "CallbackProgressBar",
-    "CallbackSaveModel",
-    "CallbackSetLearningRate",
-    "CallbackSetWeightsValue",
-    "CallbackStepLearningRate",
-    "CallbackTimeline",
-    "CallbackTimer",
-]
+__all__ = [name for name in dir() if name.startswith("Callback")]

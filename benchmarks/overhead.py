@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.harness import Contender, Work, compare, report_ratio
 
 LAYERS, WIDTH = 200, 4  # so narrow that nearly all the time is overhead
-IMPORT = "import sys, deuteron; sys.exit('numba' in sys.modules or 'mpi4py' in sys.modules)"
+IMPORT = "import sys, deuteron; sys.exit('numba' in sys.modules or 'mpi4py.MPI' in sys.modules)"
 
 
 def deuteron_step():

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 
 import dnnlib
-from deuteron.launch.job import Job
 from distmat import Communicator, world
 from distmat.comm.tracing import Event
 from dnnlib import Backend
@@ -69,6 +68,8 @@ class Machine:
         if world().size > 1:
             with dnnlib.using(backend):
                 return _measured(world(), dtype)
+        from deuteron.launch.job import Job
+
         job = Job(2, ["-P", "-c", _RANK, dtype, backend.name])
         job.environment.setdefault("OMP_NUM_THREADS", "1")
         if (done := job.capture()).returncode != 0:

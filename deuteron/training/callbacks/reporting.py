@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from deuteron.launch.job import terminal_columns
 from deuteron.training.trainer import Callback, Run
 from layers.layer import form_name
 
@@ -127,6 +126,8 @@ class CallbackProgressBar(Callback):
     on_validation_end = on_test_end = on_epoch_end
 
     def _open(self, run: Run, title: str) -> None:
+        from deuteron.launch.job import terminal_columns
+
         self._title, self._began = title, time.perf_counter()
         self._bar: Any = None
         self._recent: deque[float] = deque(maxlen=max(self.moving_average_length, 1))

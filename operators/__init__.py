@@ -30,4 +30,4 @@ __all__ = [
     "entrywise_zip_into",
     "fn",
 ]
-__all__ += Operator.registry  # which so far holds just the built-in operators
+__all__.extend(Operator.registry)  # which so far holds just the built-in operators

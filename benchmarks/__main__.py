@@ -5,8 +5,8 @@ import importlib
 
 from benchmarks.harness import describe_machine
 
-NAMES = ["reference_step", "matrices", "kernels", "convnets", "distconv", "streaming", "gpt2"]
-NAMES += ["overhead", "guards", "growth", "estimates"]
+NAMES = ["reference_step", "data_parallel", "matrices", "kernels", "convnets", "distconv"]
+NAMES += ["streaming", "gpt2", "overhead", "guards", "growth", "estimates"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))

@@ -1,4 +1,4 @@
-"""Training steps of LeNet and ResNet-18: cross entropy, and SGD with momentum."""
+"""Training steps of LeNet, a VGG-like network and ResNet-18: cross entropy, and SGD with momentum."""
 
 import functools
 
@@ -7,7 +7,11 @@ import numpy as np
 from benchmarks import floors, peers
 from benchmarks.harness import CORES, Contender, compare, fastest, report_ratio, stepping
 
-NETS = {"LeNet": ((64, 1, 28, 28), 10), "ResNet18": ((32, 3, 64, 64), 1000)}
+NETS = {
+    "LeNet": ((64, 1, 28, 28), 10),
+    "VGG": ((32, 3, 48, 48), 10),
+    "ResNet18": ((32, 3, 64, 64), 1000),
+}
 RATE, MOMENTUM = 1e-5, 0.9  # so that the one batch is never learnt
 
 
@@ -32,6 +36,14 @@ def lenet(x, ops):
     return ops.dense(ops.relu(ops.dense(ops.relu(ops.dense(x, 120)), 84)), 10)
 
 
+def vgg(x, ops):
+    for channels in (64, 128, 256):
+        for _ in range(2):
+            x = ops.relu(ops.convolve(x, channels, 3, 1, 1, bias=True))
+        x = ops.max_pool(x, 2, 0)
+    return ops.dense(ops.relu(ops.dense(ops.flatten(x), 256)), 10)
+
+
 def resnet18(x, ops):
     def unit(x, channels, size, stride=1):
         return ops.normalize(ops.convolve(x, channels, size, stride, size // 2))
@@ -44,7 +56,7 @@ def resnet18(x, ops):
     return ops.dense(ops.mean(x), 1000, bias=False)
 
 
-FUNCTIONS = {"LeNet": lenet, "ResNet18": resnet18}
+FUNCTIONS = {"LeNet": lenet, "VGG": vgg, "ResNet18": resnet18}
 
 
 def deuteron_step(net, backend=None):
@@ -52,7 +64,23 @@ def deuteron_step(net, backend=None):
 
     images, labels = problem(net)
     classes = NETS[net][1]
-    scores = getattr(lbann.models, net)(classes)(lbann.Input(data_field="samples"))
+
+    class Ops:
+        relu, flatten = lbann.Relu, lbann.Identity
+
+        def convolve(self, x, k, size, stride, padding, bias):
+            window = {"kernel_size": size, "stride": stride, "padding": padding}
+            return lbann.Convolution(x, out_channels=k, has_bias=bias, **window)
+
+        def max_pool(self, x, size, padding):
+            window = {"pool_dims_i": size, "pool_pads_i": padding, "pool_strides_i": 2}
+            return lbann.Pooling(x, pool_mode="max", **window)
+
+        def dense(self, x, k):
+            return lbann.FullyConnected(x, num_neurons=k, has_bias=True)
+
+    x = lbann.Input(data_field="samples")
+    scores = vgg(x, Ops()) if net == "VGG" else getattr(lbann.models, net)(classes)(x)
     loss = lbann.CrossEntropy(lbann.Softmax(scores), lbann.Input(data_field="labels"))
     model = lbann.Model(objective_function=loss)
     for layer in model.layers:
@@ -201,5 +229,7 @@ def main():
         leanest = min(r.peak_bytes for name, r in results.items() if name.startswith("PyTorch"))
         speed = fastest(results, "PyTorch", "JAX") / results[ours].seconds
         floors.report_floor(results, ours, ours)
-        report_ratio("fastest peer / ours", speed, at_least=1.2)
+        report_ratio("fastest peer / ours", speed, at_least=1.2 if net == "LeNet" else 1.8)
+        ratio = fastest(results, "PyTorch", "JAX") / results[f"Deuteron, {CORES} ranks"].seconds
+        report_ratio(f"fastest peer / our {CORES} ranks", ratio, 1.2 if net == "LeNet" else 1.8)
         report_ratio("our memory / PyTorch's", results[ours].peak_bytes / leanest, at_most=1)

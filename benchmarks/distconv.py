@@ -96,7 +96,7 @@ def main():
     floors.report_floor(results, two, one)
     report_ratio("1 rank / 2 ranks", results[one].seconds / results[two].seconds, at_least=1.8)
     report_ratio(
-        "PyTorch / 2 ranks", fastest(results, "PyTorch") / results[two].seconds, at_least=1
+        "PyTorch / 2 ranks", fastest(results, "PyTorch") / results[two].seconds, at_least=3
     )
     report_ratio("memory, 2 ranks / 1", memory[two] / memory[one], at_most=0.55)
     report_ratio("memory, 4 ranks / 1", memory[four] / memory[one], at_most=0.3)

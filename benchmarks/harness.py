@@ -96,10 +96,16 @@ def compare(title, contenders, rtol=1e-3, seconds_per_round=0.3):
     return results
 
 
+def run_once(contender):
+    """Let a contender's ranks make their work, which reports for itself."""
+    with tempfile.TemporaryDirectory() as folder, _job(contender, Path(folder) / "socket"):
+        pass
+
+
 def report_ratio(what, ratio, at_least=None, at_most=None):
     bound, met = ("≥", ratio >= at_least) if at_most is None else ("≤", ratio <= at_most)
     verdict = "met" if met else "MISSED"
-    print(f"  {what}: {ratio:.2f} (target {bound} {at_least or at_most}: {verdict})")
+    print(f"  {what}: {ratio:.2f} (target {bound} {at_least or at_most}: {verdict})", flush=True)
 
 
 def fastest(results, *prefixes):

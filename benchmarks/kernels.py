@@ -60,7 +60,8 @@ def deuteron_kernel(name, backward, shape, recorded=True):
         flow = [dy if backward else x, *(x.like() for _ in ops[1:]), out]
         for k, (source, target) in enumerate(itertools.pairwise(flow)):
             if backward:
-                ops[-1 - k].bp_compute([values[-1 - k]], [source], [target])
+                kept = values[len(values) - k :][:1]
+                ops[-1 - k].bp_compute([values[-1 - k]], [source], [target], kept)
             else:
                 ops[k].fp_compute([source], [target])
 
@@ -146,7 +147,7 @@ def plain_copy(name, backward, shape):
     """As many bytes as our kernel reads and writes, on all threads."""
     import dnnlib
 
-    arrays = 2 if not backward else 4 if name == "chain" else 3
+    arrays = 3 if backward else 2
     source, target = (dnnlib.empty((shape[1], shape[0] * arrays // 2), "f4") for _ in "ab")
     source[...] = 1
     return Work(recorded_once(lambda: dnnlib.copy(source, target)))
@@ -169,9 +170,6 @@ def main():
                 title = f"{name}, {'backward' if backward else 'forward'}, {shape[0]}×{shape[1]}"
                 results = compare(title, contenders, rtol=1e-4, seconds_per_round=0.05)
                 ours = results["Deuteron"].seconds
+                report_ratio("faster peer / ours", fastest(results, "PyTorch", "JAX") / ours, 1)
                 if shape == LARGE:
                     report_ratio("ours / copy", ours / results["Copy"].seconds, at_most=1.5)
-                else:
-                    report_ratio(
-                        "faster peer / ours", fastest(results, "PyTorch", "JAX") / ours, 1.5
-                    )

@@ -106,11 +106,11 @@ def main():
         seconds = {name: result.seconds for name, result in results.items()}
         share = floors.report_floor(results, ours, threaded)
         speed = fastest(results, "PyTorch", "JAX") / seconds[ours]
-        report_ratio("fastest peer / ours", speed, at_least=1.3 if label == "small" else 1.25)
+        report_ratio("fastest peer / ours", speed, at_least=1.6 if label == "small" else 1.25)
         if label == "small":
             report_ratio("DTensor / ours", seconds["PyTorch DTensor"] / seconds[ours], at_least=7)
         else:
-            report_ratio("our rate / the Gemm peak", share, at_least=0.8)
+            report_ratio("our rate / the Gemm peak", share, at_least=0.85)
         for suffix in ("", ", no oneDNN"):
             ratio = seconds[threaded + suffix] / seconds[ours + suffix]
             report_ratio(f"threads / ranks{suffix}", ratio, at_most=2)

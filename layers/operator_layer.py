@@ -54,9 +54,11 @@ class OperatorLayer(Layer):
         elif self._adds_mask:
             self._check_mask(inputs[1])
         self.operator.fp_compute(inputs, outputs)
+        keeps = self.operator.backward_from_output and self.output_dtype == self.dtype
+        self._kept = [outputs] if keeps else []
 
     def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
-        self.operator.bp_compute(inputs, output_grads, input_grads)
+        self.operator.bp_compute(inputs, output_grads, input_grads, *self._kept)
 
     def _check_probabilities(self, operator: TwoClasses, inputs: Matrices) -> None:
         if operator.takes_logarithms:

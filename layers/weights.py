@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import dnnlib
 from distmat import MC, MR, STAR, VC, Dist, DistArray, DistMatrix, Grid, local_product
 from distmat.layout.distribution import Pair, pair_name
-from distmat.layout.layout import Layout
+from distmat.layout.layout import Layout, as_slices
 from distmat.maps import add_up, new_matrix
 from distmat.transfer.copy import proxy, start_copy
 from dnnlib.core.memory import as_array, to_host
@@ -85,6 +85,9 @@ class Weights:
 
     global_count = _counter
 
+    gathers_factors = False
+    """Whether a product over all ranks' samples may stay in its factors too."""
+
     def __init__(
         self,
         initializer: Initializer | None = None,
@@ -136,7 +139,21 @@ class Weights:
         )
 
     def allocate(self, grid: Grid) -> None:
-        self.values = new_matrix(grid, self.dist, self.dtype, self.shape.matrix)
+        """Make the `values`, which layers read, and the `share` of them that this rank updates.
+
+        Here those are one. Replicated weights get theirs from a `Bucket` instead.
+        """
+        self.values = self.share = new_matrix(grid, self.dist, self.dtype, self.shape.matrix)
+
+    def share_of(self, matrix: DistArray) -> DistArray:
+        """View this rank's share of a matrix that lies like the values, unless it is one."""
+        if matrix.layout == self.share.layout:
+            return matrix
+        return self.share.with_local(matrix.local[as_slices(self.share.indices)])
+
+    @property
+    def placement(self) -> tuple[Any, ...]:
+        return self.shape.matrix, self.dist, self.dtype
 
     @property
     def dist_name(self) -> str:
@@ -188,9 +205,11 @@ class Weights:
         self._multiply_out()
         self.factors = left, right
         rows, cols = left.height // left.col_comm.size, right.width // right.row_comm.size
-        is_whole = left.row_comm.size == 1 and left.dtype == self.dtype and not self._terms
-        is_here = self.dist == (left.dist[0], right.dist[1])
-        if not (is_whole and is_here and left.width * (rows + cols) < rows * cols):
+        is_spread = self.gathers_factors and left.row_comm.size == left.grid.size
+        is_whole = (is_spread or left.row_comm.size == 1) and not self._terms
+        is_here = self.dist == (left.dist[0], right.dist[1]) and left.dtype == self.dtype
+        conform = left.layout.axes[1] == right.layout.axes[0]
+        if not (is_whole and is_here and conform and left.width * (rows + cols) < rows * cols):
             self._multiply_out()
 
     def _multiply_out(self) -> None:
@@ -215,6 +234,14 @@ class Weights:
     def term_like(self, term: DistArray) -> DistArray | None:
         self._multiply_out()
         return next((earlier for earlier in self._terms if earlier.layout == term.layout), None)
+
+    def take_term_of_each_rank(self) -> DistArray | None:
+        """Remove and return the term that is a sum over all ranks, if there is one."""
+        self._multiply_out()
+        for k, term in enumerate(self._terms):
+            if term.layout.mesh.size(term.layout.partial) == term.grid.size:
+                return self._terms.pop(k)
+        return None
 
     def start_reduction(self) -> Callable[[], DistArray]:
         """Post the sums over ranks. The result waits for them, and returns the gradient.

@@ -41,6 +41,9 @@ class Sigmoid(Operator):
         small = fn.sigmoid(-abs(x))
         return fn.where(small <= fn.epsilon(x), 0.0, dy * small * (1 - small))
 
+    def backward_from_output(self, y: Expr, dy: Expr) -> Expr:
+        return fn.where(fn.minimum(y, 1 - y) <= fn.epsilon(y), 0.0, dy * y * (1 - y))
+
 
 class LogSigmoid(Operator):
     type = "log sigmoid"

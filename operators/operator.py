@@ -51,6 +51,9 @@ class Operator(Declared):
     forward: ClassVar[Callable[..., Any]]
     backward: ClassVar[Callable[..., Any]]
 
+    backward_from_output: ClassVar[Callable[..., Any] | None] = None
+    """The gradient as a function of y and dy, where that spares computing y again."""
+
     _stored_as: ClassVar[Any] = None
     """A class that declares the fields of this one's message, if they are not its arguments."""
 
@@ -60,6 +63,9 @@ class Operator(Declared):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.type = vars(cls).get("type", cls.__name__)
+        if vars(cls).keys() & {"forward", "backward", "fp_compute", "bp_compute"}:
+            # An inherited one would be of another function.
+            cls.backward_from_output = vars(cls).get("backward_from_output")
         # A user's class does not displace a built-in one, whose stored forms must keep working.
         known = cls.registry.get(cls.__name__)
         if hasattr(cls, "forward") and (known is None or not known._is_built_in()):
@@ -109,9 +115,15 @@ class Operator(Declared):
         inputs: Sequence[DistMatrix],
         output_grads: Sequence[DistMatrix],
         input_grads: Sequence[DistMatrix],
+        outputs: Sequence[DistMatrix] = (),
     ) -> None:
-        """Compute each dxₖ = dy · ∂f/∂xₖ, in one pass. `inputs` may be [] if they are not read."""
-        self._apply("backward", self._for_backprop(inputs, output_grads, input_grads), input_grads)
+        """Compute each dxₖ = dy · ∂f/∂xₖ, in one pass. `inputs` may be [] if they are not read.
+
+        Given the forward pass's `outputs`, it reads those instead where that is cheaper.
+        """
+        uses_y = bool(outputs) and self.backward_from_output is not None
+        operands = self._for_backprop(outputs if uses_y else inputs, output_grads, input_grads)
+        self._apply("backward_from_output" if uses_y else "backward", operands, input_grads)
 
     def fp_compute_local(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         self._check_counts(inputs, outputs)

@@ -100,6 +100,9 @@ class Tanh(Operator):
         e = fn.exp(-2 * abs(x))
         return dy * (4 * e / (1 + e) ** 2)
 
+    def backward_from_output(self, y: Expr, dy: Expr) -> Expr:
+        return dy * (1 - y * y)
+
 
 class Acosh(Operator):
     """The inverse hyperbolic cosine. Its derivative is 1/√(x² − 1); LBANN's has the wrong sign."""

@@ -123,6 +123,9 @@ class Exp(Operator):
     def backward(self, x: Expr, dy: Expr) -> Expr:
         return dy * fn.exp(x)
 
+    def backward_from_output(self, y: Expr, dy: Expr) -> Expr:
+        return dy * y
+
 
 class Expm1(Operator):
     type = "expm1"

@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from deuteron.engine.buckets import Buckets
 from deuteron.engine.network import Network
 from deuteron.engine.session import Session
 from deuteron.engine.step import Step, StepKind
@@ -43,12 +44,18 @@ class Load(NamedTuple):
         )
 
 
-def check_weights(network: Network, optimizer: Optimizer | None, device: str) -> None:
+def check_weights(
+    network: Network, buckets: Buckets, optimizer: Optimizer | None, device: str
+) -> None:
     """Raise if the weights and optimizer state would not fit in memory."""
     with Recording():
         for weights in network.weights:
             weights.allocate(network.grid)
-    stored = sum(w.values.local.nbytes * _copies(w, optimizer) for w in network.weights)
+    stored = buckets.nbytes
+    for weights in network.weights:
+        nbytes, copies = weights.values.local.nbytes, _copies(weights, optimizer)
+        is_divided = weights in buckets.of
+        stored += nbytes * (copies - 1) // network.grid.size if is_divided else nbytes * copies
     load = _load(network.grid.comm, stored, device)
     if load.need <= load.limit:
         return
@@ -96,7 +103,7 @@ def check_recorded(session: Session, step: Step) -> None:
 
 
 def check_copy_of_weights(session: Session) -> None:
-    copies = sum(weights.values.local.nbytes for weights in session.network.weights)
+    copies = sum(weights.share.local.nbytes for weights in session.network.weights)
     if (load := _session_load(session, copies + session.machinery.arena.nbytes)).need > load.limit:
         raise MemoryError(
             f"with a copy of its best weights, the model needs {load}; leave restore_best out"
@@ -104,7 +111,9 @@ def check_copy_of_weights(session: Session) -> None:
 
 
 def _session_load(session: Session, further_bytes: int) -> Load:
+    buckets = session.machinery.buckets
     stored = sum(matrix.local.nbytes for matrix in session.state.matrices.values())
+    stored += buckets.nbytes - sum(weights.share.local.nbytes for weights in buckets.of)
     return _load(session.network.grid.comm, stored + further_bytes, session.backend.device)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import dnnlib
+from deuteron.engine.buckets import Buckets
 from deuteron.engine.diagnosis import Autopsy
 from deuteron.engine.feed import Batch, count_samples
 from deuteron.engine.network import Network
@@ -30,9 +32,11 @@ from deuteron.engine.step import (
     targets,
 )
 from deuteron.optimizers import NoOptimizer, Optimizer
+from distmat import DistArray
 from distmat.comm.replicas import digest, name_the_difference
 from distmat.comm.verdict import failing_together
 from dnnlib import Backend
+from dnnlib.core.memory import assign
 from dnnlib.recording.arena import Arena
 from layers import Input, Layer, Weights
 from layers.naming import blaming
@@ -57,6 +61,7 @@ class Session:
     def __init__(
         self,
         network: Network,
+        buckets: Buckets,
         batch_size: int,
         seed: int,
         backend: Backend,
@@ -67,21 +72,23 @@ class Session:
         self.optimizer: Optimizer | None = None
         self._steps: OrderedDict[StepKind, Step] = OrderedDict()
         arena = Arena() if lender is None else lender.machinery.arena
-        self.machinery = Machinery(network, backend, seed, arena, micro_batch_size)
+        self.machinery = Machinery(network, buckets, backend, seed, arena, micro_batch_size)
         self.inputs = cache(self._find_inputs)
         self._can_be_trained = [weights for weights in network.weights if weights.trainable]
         old = lender.state if lender else TrainingState({}, ())
         lent = dict(zip(old.origins, old.weights.items(), strict=True))
         self.state = TrainingState({}, network.origins)
         with dnnlib.using(backend):
+            buckets.allocate()
             for weights, origin in zip(network.weights, network.origins, strict=True):
-                if origin in lent and _placement(lent[origin][0]) == _placement(weights):
+                if lender and origin in lent and _can_lend(lender, lent[origin][0], self, weights):
                     state = replace(lent[origin][1])
-                    weights.values = state.values
+                    weights.values, weights.share = lent[origin][0].values, state.values
                 else:
-                    with blaming(weights.label):
-                        weights.allocate(network.grid)
-                    state = WeightsState(weights.values)
+                    if weights not in buckets.of:
+                        with blaming(weights.label):
+                            weights.allocate(network.grid)
+                    state = WeightsState(weights.share)
                 self.state.weights[weights] = state
 
     @property
@@ -96,14 +103,32 @@ class Session:
     def initialize_weights(self, saved: Snapshot | None = None) -> None:
         """Initialize the weights that will not be restored from this snapshot."""
         known = {} if saved is None else self.state.places_in(saved)
+        new = {w: position for position, w in enumerate(self.network.weights) if w not in known}
+        last_user = {w: layer for layer in self.network.layers for w in layer.weights}
+        finals: dict[Weights, DistArray] = {}  # whose place a private matrix takes meanwhile
         with dnnlib.using(self.backend):
-            for position, weights in enumerate(self.network.weights):
-                if weights not in known:
-                    with blaming(weights.label):
-                        weights.initialize(self.seed, _WEIGHTS_STREAM, position)
             for layer in self.network.layers:
+                for weights in (w for w in layer.weights if w in new):
+                    if weights.values is not weights.share:
+                        finals[weights], weights.values = weights.values, weights.values.like()
+                    with blaming(weights.label):
+                        weights.initialize(self.seed, _WEIGHTS_STREAM, new.pop(weights))
                 if not any(weights in known for weights in layer.weights):
                     layer.finish_weights()
+                for weights in (w for w in layer.weights if w in finals and last_user[w] is layer):
+                    assign(weights.share.local, weights.share_of(weights.values).local)
+                    weights.values = finals.pop(weights)
+
+    @contextlib.contextmanager
+    def changing_weights(self, weights: Collection[Weights] | None = None) -> Iterator[None]:
+        """Let the block write the `share` of these weights, or of any. All ranks must enter it."""
+        with dnnlib.using(self.backend), self.machinery.buckets.changing(weights):
+            yield
+
+    def hold_best(self, wanted: bool) -> None:
+        if wanted != self.progress.run.holds_best:
+            with self.changing_weights():
+                self.state.swap_best()
 
     def restore(self, saved: Snapshot, trains: bool = True) -> None:
         """Load a snapshot. An optimizer of another class than the saved one starts afresh."""
@@ -114,13 +139,13 @@ class Session:
             if not trains
             or (w in optimizers and optimizers[w].label != saved.entries[place].optimizer)
         }
-        with dnnlib.using(self.backend):
+        with self.changing_weights():
             self.state.restore(saved, useless)
         self.set_optimizer(self.optimizer)
 
     def start_afresh(self) -> None:
         """Forget all of the training so far but the weights."""
-        self.state.weights = {w: WeightsState(w.values) for w in self.state.weights}
+        self.state.weights = {w: WeightsState(w.share) for w in self.state.weights}
         self.state.progress = Progress()
         self.set_optimizer(self.optimizer)
 
@@ -249,8 +274,10 @@ def _about(kind: StepKind) -> tuple[Any, ...]:
     return kind.purpose, kind.batch_size, [x.position for x in kind.outputs], *kind[3:]
 
 
-def _placement(weights: Weights) -> tuple[Any, ...]:
-    return weights.shape.matrix, weights.dist, weights.dtype
+def _can_lend(lender: Session, old: Weights, borrower: Session, new: Weights) -> bool:
+    theirs, ours = lender.machinery.buckets, borrower.machinery.buckets
+    is_bucketed = old in theirs.of or new in ours.of
+    return ours.shares_memory_with(theirs) if is_bucketed else old.placement == new.placement
 
 
 def _check_optimizer(optimizer: object) -> None:

@@ -98,7 +98,7 @@ class Progress:
 class WeightsState:
     """One weights matrix, with its optimizer's moments. Those outlast a spell of being frozen."""
 
-    values: DistArray
+    values: DistArray  # the weights' `share`, which all other parts lie like
     optimizer: str = ""  # the class that `moments` and `steps` are of
     steps: int = 0
     moments: dict[str, DistArray] = field(default_factory=dict)
@@ -210,14 +210,13 @@ class TrainingState:
             state.spare = state.part("spare")
             assign(state.spare.local, state.values.local)
 
-    def hold_best(self, wanted: bool) -> None:
-        """Swap the best epoch's weights in. The last ones are kept, for a run that resumes."""
-        if wanted != self.progress.run.holds_best:
-            self.progress.run.holds_best = wanted
-            for state in self.weights.values():
-                if state.spare is not None:
-                    pair = state.values, state.spare
-                    entrywise_map(lambda a, b: (b, a), *pair, out=pair)
+    def swap_best(self) -> None:
+        """Swap the best epoch's weights in or out. The last are kept, for a run that resumes."""
+        self.progress.run.holds_best = not self.progress.run.holds_best
+        for state in self.weights.values():
+            if state.spare is not None:
+                pair = state.values, state.spare
+                entrywise_map(lambda a, b: (b, a), *pair, out=pair)
 
     def end_run(self) -> None:
         self.progress.run = RunProgress()

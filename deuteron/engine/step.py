@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import dnnlib
+from deuteron.engine.buckets import Buckets
 from deuteron.engine.feed import Batch, Inlet
 from deuteron.engine.network import Network
 from deuteron.engine.phases import COMPILING, working_on
@@ -58,6 +59,7 @@ class Hooks(NamedTuple):
 
     forward: tuple[Callable[[Sweep], None], ...] = ()
     backward: tuple[Callable[[Sweep], None], ...] = ()
+    take_shares: bool = True  # whether they can do without whole gradients of replicated weights
 
 
 class Updater(NamedTuple):
@@ -77,6 +79,7 @@ class Machinery:
     """What all steps of one model share. Its arrays change between steps, without a recording."""
 
     network: Network
+    buckets: Buckets
     backend: Backend
     seed: int
     arena: Arena
@@ -204,7 +207,7 @@ class Step:
         outputs = {layer: self._joined(layer) for layer in self.kind.outputs}
         gradients: dict[Weights, DistArray] = {}
         if purpose == "gradients":
-            last.backward(shared.term_scales)
+            last.backward(shared.term_scales, None, lazily=False)
             gradients = {w: last.with_penalty(w, g) for w, g in last.gradients.items()}
         elif purpose == "train":
             self._backward(last)
@@ -227,8 +230,9 @@ class Step:
 
     def _backward(self, sweep: Sweep) -> None:
         """Backpropagate, and have the alarm watch the gradients or their factors."""
-        hooks = self.machinery.hooks.backward
-        sweep.backward(self.machinery.term_scales, lazily=not (hooks or self.kind.keeps_gradients))
+        shared, hooks = self.machinery, self.machinery.hooks.backward
+        buckets = shared.buckets if shared.hooks.take_shares else None
+        sweep.backward(shared.term_scales, buckets, lazily=not (hooks or self.kind.keeps_gradients))
         self._raw_gradients = dict(sweep.gradients)
         for hook in hooks:
             hook(sweep)
@@ -237,7 +241,7 @@ class Step:
                 # Squares, since an optimizer takes those. They bound a product's entries too.
                 if weights in sweep.gradients:
                     self._alarm.watch(lambda g: g * g, sweep.gradients[weights].local)
-                for factor in weights.factors or ():
+                for factor in () if weights in sweep.gradients else weights.factors or ():
                     gain = float(np.finfo(factor.dtype).max) ** 0.26
                     self._alarm.watch(lambda x, c: fn.square(c * x), factor.local, gain)
                 if weights.staged is not None:
@@ -258,14 +262,24 @@ class Step:
 
     def _update(self, sweep: Sweep) -> None:
         """Update the weights from the first layer on, whose gradient is still in cache."""
+        shared, changed, gathers = self.machinery, set(), []
         for weights in sweep.network.weights:
-            if weights.trainable:
-                gradient = sweep.gradient_of(weights)
-                with working_on(weights.name, "update"):
-                    self.machinery.updaters[weights].update(sweep.with_penalty(weights, gradient))
-            if weights.staged is not None:
-                with working_on(weights.name, "update"):
-                    dnnlib.copy(weights.staged.local, weights.values.local)
+            gradient = sweep.gradient_of(weights) if weights.trainable else None
+            with working_on(weights.name, "update"):
+                if gradient is not None:
+                    own = sweep.with_penalty(weights, weights.share_of(gradient))
+                    shared.updaters[weights].update(own)
+                if weights.staged is not None:
+                    dnnlib.copy(weights.share_of(weights.staged).local, weights.share.local)
+                if (bucket := shared.buckets.of.get(weights)) is None:
+                    continue
+                if gradient is not None or weights.staged is not None:
+                    changed.add(bucket)
+                if weights is bucket.members[-1] and bucket in changed:
+                    gathers.append((weights, bucket.start_gather()))
+        for weights, request in gathers:
+            with working_on(weights.name, "update"):
+                request.wait()
 
     def _begin(self) -> None:
         network = self.machinery.network

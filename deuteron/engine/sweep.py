@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from deuteron.engine.buckets import Bucket, Buckets, Gradients, ready, start_gathering_factors
 from deuteron.engine.delivery import delivered, total_signal
 from deuteron.engine.network import Network
 from deuteron.engine.passes import Delivery, Source, sources
@@ -38,6 +39,7 @@ class Sweep:
         self.error_signals: dict[Layer, list[DistMatrix]] = {}
         self.gradients: dict[Weights, DistArray] = {}
         self.surveys: dict[Layer, Any] = {}
+        self._due: Gradients = {}
         self._calls: dict[Layer, tuple[Layer, list[DistMatrix]]] = {}  # each with its inputs
         self._delivered: dict[Delivery, Any] = {}
         self._wants_gradient: set[Layer] = set()
@@ -93,39 +95,43 @@ class Sweep:
         for layer in reversed(self.layers):
             self._backprop(layer, signals)
 
-    def backward(self, scales: Sequence[Array], lazily: bool = False) -> None:
+    def backward(self, scales: Sequence[Array], buckets: Buckets | None, lazily: bool) -> None:
         """Backpropagate from the objective's terms, with these `scales`, into `gradients`.
 
-        A gradient's sum over ranks is posted after its last user, and awaited at the end. `lazily`
-        leaves one that is still in its factors so, until `gradient_of` is asked for it.
+        A gradient's sum over ranks is posted after its last user, and awaited at the end. With
+        `buckets`, a rank gets only its share of that of replicated weights. `lazily` leaves one
+        that is still in its factors so, until `gradient_of` is asked for it.
         """
-        signals = self._seeds(scales)
-        unfinished = {w: None for w in self.network.weights if w.trainable}
+        signals, bucket_of = self._seeds(scales), buckets.of if buckets else {}
+        trained = [w for w in self.network.weights if w.trainable]
         last_user = {w: layer for layer in reversed(self.layers) for w in layer.weights}
-        in_flight: dict[Weights, Callable[[], DistArray]] = {}
+        unfinished = Counter(bucket_of.get(w, w) for w in trained)
+        in_flight: dict[Weights, Callable[[], Gradients]] = {}
 
-        def start(weights: Weights) -> None:
-            if not (lazily and weights.factors):
+        def finish(weights: Weights) -> None:
+            unfinished[group := bucket_of.get(weights, weights)] -= 1
+            if not unfinished[group]:
                 with working_on(weights.name, "gradient"):
-                    in_flight[weights] = weights.start_reduction()
+                    in_flight[weights] = _start_reduction(weights, bucket_of.get(weights))
 
         for layer in reversed(self.layers):
             self._backprop(layer, signals)
-            for weights in layer.weights:
-                if last_user[weights] is layer and weights in unfinished:
-                    del unfinished[weights]
-                    start(weights)
-        for weights in unfinished:
-            start(weights)
+            for weights in dict.fromkeys(layer.weights):
+                if last_user[weights] is layer and weights.trainable:
+                    finish(weights)
+        for weights in (w for w in trained if w not in last_user):
+            finish(weights)
         for weights, wait in in_flight.items():
             with working_on(weights.name, "gradient"):
-                self.gradients[weights] = wait()
+                self._due |= wait()
+        for weights in [w for w in self._due if not (lazily and w.factors)]:
+            self.gradients[weights] = self.gradient_of(weights)
 
     def gradient_of(self, weights: Weights) -> DistArray:
         if weights in self.gradients:
             return self.gradients[weights]
         with working_on(weights.name, "gradient"):
-            return weights.start_reduction()()
+            return self._due[weights]()
 
     def _seeds(self, scales: Sequence[Array]) -> dict[Source, list[DistMatrix]]:
         """Return the signals that backprop starts from: scale / B for each sample of each term."""
@@ -167,8 +173,19 @@ class Sweep:
         if (scale := self.network.l2_scales.get(weights)) is None:
             return gradient
         total = gradient.like()
-        entrywise_map(lambda g, w: g + scale * w, gradient, weights.values, out=total)
+        own = weights.share if gradient.layout == weights.share.layout else weights.values
+        entrywise_map(lambda g, w: g + scale * w, gradient, own, out=total)
         return total
+
+
+def _start_reduction(weights: Weights, bucket: Bucket | None) -> Callable[[], Gradients]:
+    is_spread = weights.factors is not None and weights.factors[0].row_comm.size > 1
+    if bucket is not None:
+        return start_gathering_factors(weights) if is_spread else bucket.start_reduction()
+    if weights.factors and not is_spread:
+        return lambda: {weights: lambda: weights.start_reduction()()}
+    wait = weights.start_reduction()
+    return lambda: ready({weights: wait()})
 
 
 @contextlib.contextmanager

@@ -66,7 +66,7 @@ class Tally:
     def complete(self, totals: Array, surveys: Mapping[Layer, Array]) -> None:
         """Add this rank's share of what several ranks hold alike."""
         for k, weights in enumerate(self._network.l2_scales, self._penalties):
-            share, values = 1 / weights.values.redundant_comm.size, weights.values.local
+            share, values = 1 / weights.share.redundant_comm.size, weights.share.local
             add_sum(lambda w, s: s * w * w, values, share, out=totals[k : k + 1])
         for k, layer in enumerate(self._per_token, self._counts):
             ranks = self._network.grid.size

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from deuteron.engine.buckets import Buckets
 from deuteron.engine.network import Network
 from deuteron.engine.phases import phase_of
 from deuteron.engine.session import Session
@@ -78,7 +79,7 @@ def planner(
         """Make a session whose weights and optimizer state are placeholders."""
         network = new_network(model, input_dims, dtype, backend, grid)
         with Recording():
-            session = Session(network, batch_size, 0, backend, micro_batch_size)
+            session = Session(network, Buckets(network), batch_size, 0, backend, micro_batch_size)
             session.set_optimizer(optimizer)
         session.set_hooks(hooks)
         for weights in network.weights:

@@ -19,6 +19,9 @@ class BaseCallback(Declared):
     needs_a_run: ClassVar[bool] = False
     """Whether work would be lost if `train_step` passed over it without a word."""
 
+    takes_shares: ClassVar[bool] = False
+    """Whether `on_backward_prop_end` can work on each rank's share of a replicated gradient."""
+
     def on_forward_prop_end(self, sweep: Sweep) -> None: ...
 
     def on_backward_prop_end(self, sweep: Sweep) -> None:
@@ -36,9 +39,15 @@ def recorded_hooks(callbacks: Sequence[Any]) -> Hooks:
         default = getattr(BaseCallback, hook)
         return tuple(getattr(c, hook) for c in callbacks if getattr(type(c), hook) is not default)
 
-    return Hooks(overriding("on_forward_prop_end"), overriding("on_backward_prop_end"))
+    backward = overriding("on_backward_prop_end")
+    take_shares = all(hook.__self__.takes_shares for hook in backward)
+    return Hooks(overriding("on_forward_prop_end"), backward, take_shares)
+
+
+def is_recorded(callback: BaseCallback) -> bool:
+    return recorded_hooks([callback]) != Hooks()
 
 
 def steers(callback: BaseCallback) -> bool:
     """Whether the callback may change the course of training."""
-    return callback.steers_training or any(recorded_hooks([callback]))
+    return callback.steers_training or is_recorded(callback)

@@ -182,8 +182,9 @@ class BaseModel(Definition):
             if w.name in matrices
         }
         require_same(network.grid.comm, told, failure)
-        for name, matrix in matrices.items():
-            known[name].values.assign(matrix)
+        with self.session.changing_weights(set(known.values())):
+            for name, matrix in matrices.items():
+                known[name].share.assign(matrix)
 
     @property
     def session(self) -> ModelSession:

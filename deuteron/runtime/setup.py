@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 import dnnlib
 from deuteron.compat.options import refuse_amp
 from deuteron.engine import memory
+from deuteron.engine.buckets import Buckets
 from deuteron.engine.network import Network
 from deuteron.engine.session import Session
 from deuteron.engine.signature import require_same_model
@@ -17,7 +18,7 @@ from deuteron.engine.state import Snapshot
 from deuteron.engine.step import Step
 from deuteron.objective import BaseMetric, ObjectiveFunction, reported_layers
 from deuteron.optimizers import Optimizer
-from deuteron.runtime.hooks import BaseCallback, recorded_hooks, steers
+from deuteron.runtime.hooks import BaseCallback, is_recorded, recorded_hooks, steers
 from deuteron.runtime.intake import Intake
 from deuteron.runtime.rates import Moment, Rates, Schedule
 from deuteron.runtime.watch import Watch
@@ -97,7 +98,7 @@ class ModelSession(Session):
         callbacks = [*self.trainers_callbacks, *as_list(model.callbacks)]
         self.set_hooks(recorded_hooks(callbacks))
         self.plan_rates(model)
-        self.watch.add(c for c in callbacks if isinstance(c, Schedule) or any(recorded_hooks([c])))
+        self.watch.add(c for c in callbacks if isinstance(c, Schedule) or is_recorded(c))
 
     def next_rates(self, model: Definition) -> Mapping[Weights, float]:
         rates = self.rates
@@ -163,14 +164,21 @@ def new_session(
         optimizer=optimizer,
         callbacks=steering,
     )
-    memory.check_weights(network, optimizer, backend.device)
+    buckets = Buckets(network)
+    buckets.find_memory(backend.device, lender.machinery.buckets if lender else None)
+    memory.check_weights(network, buckets, optimizer, backend.device)
     with failing_together(grid.comm):
-        session = ModelSession(network, batch_size, seed, backend, micro_batch_size, lender)
+        session = ModelSession(
+            network, buckets, batch_size, seed, backend, micro_batch_size, lender
+        )
         if not is_stored:
             session.initialize_weights(saved)
         session.set_optimizer(optimizer)
     if saved is not None:
         session.restore(saved)
+    elif not is_stored:
+        with session.changing_weights():  # which hands the first values round
+            pass
     with failing_together(grid.comm):
         session.set_hooks(hooks)
         session.plan_rates(model)

@@ -198,7 +198,7 @@ def _same_weights(run: Run) -> Iterator[None]:
     with dnnlib.using(run.session.backend):
         kept = {origin: values.copy() for origin, values in matrices().items()}
     yield
-    with dnnlib.using(run.session.backend):
+    with run.session.changing_weights():
         for origin, values in matrices().items():
             copy(kept.get(origin, values), values)
 

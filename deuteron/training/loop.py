@@ -162,7 +162,7 @@ def _find_place(run: Run) -> None:
     run.is_past = run.is_resumed and begun > end
     progress.run.next_start = end if run.is_past else None
     if not run.is_past and run.model.epochs:
-        run.model.state.hold_best(False)
+        run.session.hold_best(False)
         users = any(callback.is_users for callback in run.callbacks)
         if progress.run.stopped_by not in [*run.descriptions.values(), *[ANY_CALLBACK] * users]:
             progress.run.stopped_by = None

@@ -32,6 +32,8 @@ class Collective:
     source: int | None = None  # the root of a broadcast, or the sender in a sendrecv
     destination: int | None = None
     label: str = field(default_factory=current_label)  # such as the name of a layer
+    in_place: bool = False  # for an all-gather: whether `send` is this rank's piece of `recv`
+    window: Binder | None = None  # which then takes the transport's place
 
     @property
     def partners(self) -> int:
@@ -66,6 +68,14 @@ def pieces(buffer: Array, counts: Sequence[int]) -> list[Array]:
     return [buffer[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
+def gathering_pairs(c: Collective, send: Array, recv: Array) -> tuple[list[Array], list[Array]]:
+    """An all-gather as what goes to each member, and the place for what comes from it."""
+    outgoing, incoming = [send] * c.comm.size, pieces(recv, c.recv_counts)
+    if c.in_place:
+        outgoing[c.comm.rank] = incoming[c.comm.rank] = send[:0]
+    return outgoing, incoming
+
+
 class Binding(NamedTuple):
     """A collective tied to its buffers. `start` returns the function that waits for it."""
 
@@ -73,10 +83,12 @@ class Binding(NamedTuple):
     start: Callable[[], Task]
 
 
-class Transport(Protocol):
+class Binder(Protocol):
     def bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
         """Prepare `collective` on flat buffers. `send` is `recv` for one that works in place."""
 
+
+class Transport(Binder, Protocol):
     def allgather_object(self, comm: Communicator, value: Any) -> list[Any]:
         """Return every member's value, in rank order."""
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 import numpy as np
 
 import dnnlib
-from distmat.comm.collective import Binding, Collective, Op, Transport
+from distmat.comm.collective import Binder, Collective, Op, Transport
 from distmat.comm.tracing import Event, active_traces
 from dnnlib.core.backend import Backend, Task
 from dnnlib.core.memory import check_writable
@@ -67,10 +67,15 @@ class Communicator:
         return _post(Collective("allreduce", self, op), send, recv, (send.size,) * 2, wait)
 
     def reduce_scatter(
-        self, send: Array, recv: Array, counts: Sequence[int], wait: bool = True
+        self,
+        send: Array,
+        recv: Array,
+        counts: Sequence[int],
+        wait: bool = True,
+        window: Binder | None = None,
     ) -> Request:
         """Give member q the sum of everyone's q-th piece, which has `counts[q]` entries."""
-        collective = Collective("reduce_scatter", self, "sum", send_counts=self._counts(counts))
+        collective = Collective("reduce_scatter", self, "sum", self._counts(counts), window=window)
         return _post(collective, send, recv, (sum(counts), counts[self.rank]), wait)
 
     def allgather(
@@ -79,6 +84,14 @@ class Communicator:
         """Give every member all `send`s end to end. This is the adjoint of `reduce_scatter`."""
         collective = Collective("allgather", self, recv_counts=self._counts(counts))
         return _post(collective, send, recv, (counts[self.rank], sum(counts)), wait)
+
+    def allgather_in_place(
+        self, array: Array, counts: Sequence[int], wait: bool = True, window: Binder | None = None
+    ) -> Request:
+        """Complete an array of which member q has written the q-th piece."""
+        sizes = self._counts(counts)
+        collective = Collective("allgather", self, recv_counts=sizes, in_place=True, window=window)
+        return _post(collective, array, array, (sum(counts),) * 2, wait)
 
     def alltoall(
         self,
@@ -205,18 +218,25 @@ class Message(NamedTuple):
     request: Request | None  # the same as the subject of its "wait"
 
 
+def _sent(collective: Collective, send: Array | None, recv: Array) -> Array:
+    if collective.in_place:
+        first = sum(collective.recv_counts[: collective.comm.rank])
+        return recv[first : first + collective.recv_counts[collective.comm.rank]]
+    return recv if send is None else send
+
+
 def _message(
     collective: Collective, send: Array | None, recv: Array, request: Request | None
 ) -> Message:
-    comm, traffic = collective.comm, collective.traffic(recv if send is None else send, recv)
+    comm, traffic = collective.comm, collective.traffic(_sent(collective, send, recv), recv)
     event = Event(collective.op, comm.name, comm.size, *traffic, collective.label)
     return Message(event, collective, request)
 
 
 def _bind(collective: Collective, send: Array | None, recv: Array, request: Request | None) -> Task:
     event = _message(collective, send, recv, request).event
-    send = recv if send is None else send
-    binding: Binding = collective.comm.transport.bind(collective, send, recv)
+    binder = collective.window or collective.comm.transport
+    binding = binder.bind(collective, _sent(collective, send, recv), recv)
 
     def task() -> None:
         for trace in active_traces.get():

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from distmat.comm.collective import Binding, Collective, pieces
+from distmat.comm.collective import Binding, Collective, gathering_pairs, pieces
 from distmat.comm.communicator import Communicator
 from dnnlib.core.backend import Task
 from dnnlib.core.placeholder import Array
@@ -138,9 +138,8 @@ class Nccl:
             case "allgather" if len(set(c.recv_counts)) == 1:
                 yield comm.allGather, mine, total, send.nbytes, _BYTES
             case "allgather":
-                yield from self._pairwise(
-                    [(q, send) for q in range(self._size)], _filled(recv, c.recv_counts)
-                )
+                sides = gathering_pairs(c, send, recv)
+                yield from self._pairwise(*(list(enumerate(side)) for side in sides))
             case "alltoall":
                 yield from self._pairwise(
                     _filled(send, c.send_counts), _filled(recv, c.recv_counts)

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -66,7 +67,7 @@ class MpiTransport:
             self._routes[comm.members] = gpu.Nccl(comm) if route == "nccl" else route
         route = self._routes[comm.members]
         if route == "host" or not gpu.is_plain(collective, recv):
-            return gpu.staged(partial(self._bind, collective), send, recv)
+            return gpu.staged(partial(self._bind, replace(collective, in_place=False)), send, recv)
         if route == "mpi":
             return gpu.synchronized(self._bind(collective, send, recv))
         wait, enter = self._door(comm, intent_of(collective, send, recv))

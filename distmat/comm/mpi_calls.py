@@ -12,7 +12,7 @@ import numpy as np
 from mpi4py import MPI
 
 from distmat.comm.agreement import intent_of
-from distmat.comm.collective import Collective, pieces
+from distmat.comm.collective import Collective, gathering_pairs, pieces
 from distmat.comm.launcher import TAG
 from dnnlib.core.backend import Task
 from dnnlib.core.placeholder import Array, address, is_gpu_array
@@ -54,9 +54,10 @@ def mpi_calls(c: Collective, send: Array, recv: Array) -> list[MpiCall]:
                 for mine in _chunks(piece)
             ]
         case "allgather" if recv.nbytes <= CHUNK_BYTES:
-            return [MpiCall("Allgatherv", (_message(send), _message(recv, c.recv_counts)))]
+            own = MPI.IN_PLACE if c.in_place else _message(send)
+            return [MpiCall("Allgatherv", (own, _message(recv, c.recv_counts)))]
         case "allgather":
-            return _exchange(c, [send] * c.comm.size, pieces(recv, c.recv_counts))
+            return _exchange(c, *gathering_pairs(c, send, recv))
         case "alltoall":
             return _exchange(c, pieces(send, c.send_counts), pieces(recv, c.recv_counts))
         case "sendrecv":
@@ -86,8 +87,8 @@ def pair_exchange(c: Collective, send: Array, recv: Array) -> tuple[list[MpiCall
             by_rank = (incoming, terms[me]) if me else (terms[me], incoming)
             outgoing, then = terms[other], partial(_add, *by_rank, recv)
         case "allgather":
-            places = pieces(recv, c.recv_counts)
-            outgoing, incoming, then = send, places[other], partial(np.copyto, places[me], send)
+            sent, places = gathering_pairs(c, send, recv)
+            outgoing, incoming, then = send, places[other], partial(np.copyto, places[me], sent[me])
         case _:
             return None
     tag = 1 + zlib.crc32(intent_of(c, send, recv).what.encode()) % (TAG - 1)

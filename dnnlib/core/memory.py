@@ -150,9 +150,10 @@ def _allocation(array: Array) -> tuple[object, Array]:
         return owner, storage
     while isinstance(array.base, np.ndarray):
         array = array.base
-    if not array.flags.forc:
+    dense = array.transpose(np.argsort(array.strides))  # as with the channels last
+    if not dense.flags.f_contiguous:
         raise ValueError("cannot record a strided view of foreign memory; pass a copy")
-    return array, array.reshape(-1, order="A").view(np.uint8)
+    return array, dense.reshape(-1, order="F").view(np.uint8)
 
 
 def symbolic(array: Array) -> Array:

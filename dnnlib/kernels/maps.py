@@ -107,6 +107,15 @@ def copy(source: Array, target: Array, backend: str | Backend | None = None) -> 
     map_kernel(IDENTITY, (source,), (target,), backend=backend)
 
 
+@kernel(writes="target")
+def move(source: Array, target: Array) -> None:
+    """Copy an array that will not change again into one that has been idle since that was made.
+
+    A recording then has the source computed there in the first place, if the two lie alike.
+    """
+    target[...] = source
+
+
 def copied(source: Array, order: Literal["C", "F"] = "F") -> Array:
     """Return a contiguous copy, on the same device."""
     copy(source, target := empty(source.shape, source.dtype, order, device_of(source)))

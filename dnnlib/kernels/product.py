@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from dnnlib.core.backend import Backend
+from dnnlib.core.backend import Backend, Task, current_backend
 from dnnlib.core.memory import check_writable, overlap
 from dnnlib.core.placeholder import Array
-from dnnlib.core.primitive import kernel
-from dnnlib.kernels.maps import entrywise, fill
+from dnnlib.core.primitive import Kernel, kernel
+from dnnlib.kernels.maps import entrywise, fill, map_kernel
 
 
 def gemm(
@@ -50,3 +52,28 @@ def gemm(
 def gemm_kernel(alpha: complex, a: Array, b: Array, beta: complex, c: Array) -> None:
     with np.errstate(all="ignore"):
         c[...] = alpha * (a @ b) if beta == 0 else alpha * (a @ b) + beta * c
+
+
+class _GemmAndMap(Kernel):
+    """A product, and then a map that is its only reader. `c` need never be written.
+
+    The map's arrays all lie like `c`. It is two kernels, unless a backend has it as one.
+    """
+
+    def prepare(self, arguments: dict[str, Any], backend: str | Backend | None) -> Task:
+        fusing: Backend | None = current_backend(backend)
+        while fusing is not None:
+            if self in fusing.preparers and (task := fusing.preparers[self](**arguments)):
+                return task
+            fusing = fusing.fallback
+        given = arguments | {"alpha": 1, "beta": 0}
+        first, second = (
+            part.prepare({name: given[name] for name in part.parameters}, backend)
+            for part in (gemm_kernel, map_kernel)
+        )
+        return lambda: (first(), second())
+
+
+gemm_and_map = _GemmAndMap.declared(
+    "gemm_and_map", ["a", "b", "c", *map_kernel.parameters], ["c", "outputs"], gemm_kernel.flops
+)

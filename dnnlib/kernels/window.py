@@ -5,8 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+
+from dnnlib.core.memory import empty
 from dnnlib.core.placeholder import Array
+from dnnlib.kernels.maps import copy
 
 
 @dataclass(frozen=True)
@@ -57,3 +62,14 @@ class Window:
         step, shift = self.stride[axis], tap * self.dilation[axis] - self.before[axis]
         first, stop = max(-(shift // step), 0), min((inputs - 1 - shift) // step + 1, outputs)
         return slice(first * step + shift, (stop - 1) * step + shift + 1, step), slice(first, stop)
+
+
+def channels_last(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An uninitialized (samples, channels, ...) tensor, with the channels innermost in memory."""
+    tensor = empty((shape[0], *shape[2:], shape[1]), dtype, "C")
+    return tensor.transpose(0, len(shape) - 1, *range(1, len(shape) - 1))
+
+
+def to_channels_last(tensor: Array, dtype: np.dtype[Any]) -> Array:
+    copy(tensor, moved := channels_last(tensor.shape, dtype))
+    return moved

@@ -12,9 +12,9 @@ from dnnlib.core.dtypes import ONEDNN_TYPES
 from dnnlib.core.placeholder import Array
 from dnnlib.core.threads import num_threads
 from dnnlib.kernels.maps import copy
-from dnnlib.kernels.window import Window
-from dnnlib.onednn import primitive
-from dnnlib.onednn.operation import Operation, channels_last, supported, to_channels_last
+from dnnlib.kernels.window import Window, channels_last, to_channels_last
+from dnnlib.onednn import library, primitive
+from dnnlib.onednn.operation import Operation, supported
 from dnnlib.onednn.primitive import FORWARD_TRAINING, Arg, channels_last_desc, dims, engine
 
 _DIRECT = 1  # dnnl_convolution_direct
@@ -56,6 +56,11 @@ def _find(
 ) -> tuple[Operation, Operation] | None:
     if x.dtype not in ONEDNN_TYPES or not (x.size and y.size and w.flags.c_contiguous):
         return None
+    if library.has_openmp_below():
+        from dnnlib.openmp.convolution import tile_for  # needs Numba, which this backend does not
+
+        if tile_for(*((y, w, x) if direction == "backward_data" else (x, w, y)), window):
+            return None
     return _plan(x.dtype, direction, x.shape, w.shape, y.shape, window, has_bias, num_threads())
 
 

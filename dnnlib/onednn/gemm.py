@@ -7,7 +7,7 @@ from ctypes import c_char, c_float, c_int64, c_void_p
 import numpy as np
 
 from dnnlib.core.backend import Task
-from dnnlib.core.blas import row_major_product
+from dnnlib.core.blas import RowMajorProduct, row_major_product
 from dnnlib.core.placeholder import Array
 from dnnlib.onednn import library
 
@@ -19,7 +19,7 @@ _CACHE_WAY = 2048  # bytes; addresses this far apart compete for the same few ca
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | None:
     if c.dtype != np.float32 or c.ndim > 2 or (product := row_major_product(a, b, c)) is None:
         return None
-    if (product.is_large and _has_panels_below()) or not _is_tuned_for(a, b):
+    if _is_faster_below(product) or not _is_tuned_for(a, b):
         return None
     m, n, k, x, y, z = product
     sgemm = library.handle().dnnl_sgemm
@@ -37,12 +37,12 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | N
     return library.on_our_threads(run)
 
 
-def _has_panels_below() -> bool:
+def _is_faster_below(product: RowMajorProduct) -> bool:
     if not library.has_openmp_below():
         return False
-    from dnnlib.openmp import microkernel  # needs Numba, which this backend does not
+    from dnnlib.openmp import microkernel, thin  # they need Numba, which this backend does not
 
-    return microkernel.SUITS_THIS_PROCESSOR
+    return thin.suits(product) or (product.is_large and microkernel.SUITS_THIS_PROCESSOR)
 
 
 def _is_tuned_for(a: Array, b: Array) -> bool:

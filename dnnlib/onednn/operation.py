@@ -18,7 +18,6 @@ from dnnlib.core.backend import Backend, Task
 from dnnlib.core.memory import empty
 from dnnlib.core.placeholder import Array
 from dnnlib.core.primitive import Kernel
-from dnnlib.kernels.maps import copy
 from dnnlib.onednn import library, primitive
 from dnnlib.onednn.primitive import Arg, Handle
 
@@ -85,17 +84,6 @@ def supported(make: Callable[[], Operation]) -> Operation | None:
     except library.Unimplemented:
         return None
     return operation if primitive.is_tuned(operation.description) else None
-
-
-def channels_last(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """An uninitialized (samples, channels, ...) tensor, with the channels innermost in memory."""
-    tensor = empty((shape[0], *shape[2:], shape[1]), dtype, "C")
-    return tensor.transpose(0, len(shape) - 1, *range(1, len(shape) - 1))
-
-
-def to_channels_last(tensor: Array, dtype: np.dtype[Any]) -> Array:
-    copy(tensor, moved := channels_last(tensor.shape, dtype))
-    return moved
 
 
 @cache

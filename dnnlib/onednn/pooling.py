@@ -21,8 +21,8 @@ from dnnlib.core.primitive import kernel
 from dnnlib.core.threads import num_threads
 from dnnlib.kernels.maps import copy, reduce
 from dnnlib.kernels.pooling import Mode, choose_maxima, spread_to_chosen
-from dnnlib.kernels.window import Window
-from dnnlib.onednn.operation import Operation, channels_last, supported, to_channels_last
+from dnnlib.kernels.window import Window, channels_last, to_channels_last
+from dnnlib.onednn.operation import Operation, supported
 from dnnlib.onednn.primitive import FORWARD_TRAINING, Arg, channels_last_desc, dims, engine
 
 _ALGORITHMS = {"max": 0x1FF, "average": 0x2FF, "average_no_pad": 0x3FF}  # from dnnl_types.h

@@ -8,9 +8,13 @@ and `attention` has a loop of its own. `gemm` calls the BLAS, or `panels` with i
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from dnnlib import kernels
 from dnnlib.core.backend import Backend, BackendUnavailable, Preparer
-from dnnlib.core.primitive import Kernel
+from dnnlib.core.primitive import Composite, Kernel
+from dnnlib.kernels.product import gemm_and_map
 
 
 def load() -> Backend:
@@ -20,7 +24,7 @@ def load() -> Backend:
         raise BackendUnavailable(f"Numba does not import ({error}); pip install numba") from error
     if numba.config.DISABLE_JIT:
         raise BackendUnavailable("Numba's compiler is switched off; unset NUMBA_DISABLE_JIT")
-    from dnnlib.openmp import attention, gemm, layer_norm, loops, softmax, team
+    from dnnlib.openmp import attention, convolution, gemm, layer_norm, loops, softmax, team, thin
 
     threads = "on OpenMP threads"
     if team.runtime() is None:
@@ -29,11 +33,19 @@ def load() -> Backend:
         kernels.entrywise: loops.prepare_map,
         kernels.reduce: loops.prepare_reduce,
         kernels.gemm: gemm.prepare,
+        gemm_and_map: thin.prepare_with_map,
         kernels.softmax_forward: softmax.prepare_forward,
         kernels.softmax_backward: softmax.prepare_backward,
         kernels.layer_norm_forward: layer_norm.prepare_forward,
         kernels.layer_norm_backward: layer_norm.prepare_backward,
         kernels.attention_forward: attention.prepare_forward,
         kernels.attention_backward: attention.prepare_backward,
+        convolution.CONVOLVE: convolution.prepare,
+        convolution.CORRELATE: convolution.prepare,
     }
-    return Backend("openmp", "cpu", f"Numba {numba.__version__}, {threads}", preparers)
+    lowerings: dict[Composite, Callable[..., Any]] = {
+        kernels.convolution_forward: convolution.forward,
+        kernels.convolution_backward_data: convolution.backward_data,
+        kernels.convolution_backward_filter: convolution.backward_filter,
+    }
+    return Backend("openmp", "cpu", f"Numba {numba.__version__}, {threads}", preparers, lowerings)

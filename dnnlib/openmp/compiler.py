@@ -27,6 +27,7 @@ import math
 import numpy as np
 from numba import boolean, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32
 from dnnlib.openmp import attention, layer_norm, panels, scalar, softmax, vecmath
+from dnnlib.openmp import thin, tiles, transforms, winograd
 from dnnlib.openmp.scalar import as_float, pointer, share
 
 truth = uint8  # a bool in memory
@@ -52,6 +53,14 @@ def compile_body(source: str, interleaved: bool = False) -> Any:
         compiled = _compile(module, _PRELUDE + source, "<generated>", cached=False)
     _loaded.append(compiled)
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
+
+
+def function_address(source: str) -> int:
+    """Compile a `body` of several integers, for other kernels to reach through `scalar.call`.
+
+    Numba optimizes a function again for each one that calls it, which takes long if it is large.
+    """
+    return ctypes.cast(compile_body(source), ctypes.c_void_p).value or 0
 
 
 def cache_directory() -> Path:
@@ -101,7 +110,10 @@ def _checksum(folder: Path) -> bytes:
 
 def _compile(module: types.ModuleType, source: str, file: str, cached: bool) -> Any:
     exec(compile(source, file, "exec"), module.__dict__)
-    signature = numba.void(numba.types.CPointer(numba.int64))
+    count = module.body.__code__.co_argcount
+    signature = numba.void(
+        *[numba.types.CPointer(numba.int64) if count == 1 else numba.int64] * count
+    )
     # Numba has no setting for this, so LLVM's own is changed, while no other thread compiles.
     with global_compiler_lock, without_collection():
         llvm.set_option("", f"-force-vector-interleave={module.interleave}")

@@ -11,7 +11,7 @@ from dnnlib.core.backend import Task
 from dnnlib.core.blas import row_major_product, with_blas_threads
 from dnnlib.core.dtypes import BLAS_TYPES
 from dnnlib.core.placeholder import Array
-from dnnlib.openmp import panels, team
+from dnnlib.openmp import panels, team, thin
 from dnnlib.openmp.compiler import compile_body
 from dnnlib.openmp.microkernel import SUITS_THIS_PROCESSOR
 
@@ -46,6 +46,8 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | N
         return None
     if SUITS_THIS_PROCESSOR and c.ndim == 2 and product.is_large:
         return panels.prepare(alpha, a, b, beta, c)
+    if c.ndim == 2 and thin.suits(product):
+        return thin.prepare(alpha, a, b, beta, c)
     if (found := blas.cblas_gemm(c.dtype)) is None:
         return None
     (function, bits), (m, n, k, x, y, z) = found, product

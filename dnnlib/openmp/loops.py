@@ -68,6 +68,21 @@ def _prepare(
 ) -> Task | None:
     if 0 in shape:
         return lambda: None
+    if (loops := planned(formula, operands, outputs, reduction, shape, precision)) is None:
+        return None
+    plan, words = loops
+    return team.task(plan.body, words, plan.work, (operands, outputs))
+
+
+def planned(
+    formula: Formula,
+    operands: Sequence[Any],
+    outputs: Sequence[Array],
+    reduction: str | None,
+    shape: tuple[int, ...],
+    precision: np.dtype[Any],
+) -> tuple[_Plan, list[int]] | None:
+    """Compile the loops, and return them with their words. `codegen.LoopNest` has their order."""
     # An array that is both read and written must be one stream: LLVM checks at run time that
     # distinct pointers do not overlap, and takes a scalar loop if they do.
     streams: dict[tuple[int, _Geometry], int] = {}
@@ -92,7 +107,7 @@ def _prepare(
     words = list(plan.extents)
     for (start, _), strides in zip(streams, plan.strides, strict=True):
         words += [start, *strides]
-    return team.task(plan.body, words + constants, plan.work, (operands, outputs))
+    return plan, words + constants
 
 
 def _lanes(streams: Sequence[tuple[int, _Geometry]]) -> tuple[tuple[int, int], ...]:

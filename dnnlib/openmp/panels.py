@@ -11,10 +11,8 @@ from cache: they were that tile's wishes, which `multiply` prefetches while it c
 
 from __future__ import annotations
 
-import threading
 from typing import Any, NamedTuple
 
-import numpy as np
 from numba import int64
 
 from dnnlib.core.backend import Task
@@ -37,9 +35,6 @@ _TILE, _WISHES = 0, COLUMNS * RUN
 _PANELS = _WISHES + 8 * _MOST_WISHES
 _BLOCK = _PANELS + 2 * _DEEPEST * RUN
 _SCRATCH_BYTES = _BLOCK + _DEEPEST * _WIDEST * 8
-_HUGE_PAGE = 2**21
-
-_scratch = threading.local()  # all products share it, but not those of two Python threads
 
 
 def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task:
@@ -56,10 +51,7 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task:
     launch = team.launcher(body, block, threads)
 
     def run() -> None:
-        if getattr(_scratch, "threads", 0) < threads:
-            _scratch.memory = np.empty(threads * _SCRATCH_BYTES + _HUGE_PAGE, np.uint8)
-            _scratch.threads = threads
-        block[_SCRATCH] = -(-address(_scratch.memory) // _HUGE_PAGE) * _HUGE_PAGE
+        block[_SCRATCH] = team.scratch(threads * _SCRATCH_BYTES)
         launch()
 
     return run

@@ -39,6 +39,19 @@ def size_of(typing: Any, x: Any) -> Any:
     return int64(x), lambda *_: ir.Constant(ir.IntType(64), x.bitwidth // 8)
 
 
+@intrinsic
+def copy_line(typing: Any, source: Any, target: Any) -> Any:
+    """Copy the 64 bytes at one address to another."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        line = ir.VectorType(ir.FloatType(), 16).as_pointer()
+        x, y = (builder.inttoptr(address, line) for address in args)
+        builder.store(builder.load(x, align=1), y, align=1)
+        return context.get_dummy_value()
+
+    return types.void(int64, int64), emit
+
+
 def _bitcast(source: Any, target: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(target))

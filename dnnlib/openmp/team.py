@@ -9,17 +9,23 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import threading
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from dnnlib.core.backend import Task
+from dnnlib.core.placeholder import address
 from dnnlib.core.threads import is_forked_child, num_threads
 
 HEADER_WORDS = 2
 """A block starts with the addresses of `omp_get_thread_num` and `omp_get_num_threads`, or 0s."""
 
 _WORK_PER_THREAD = 16384  # simple operations that outweigh waking a thread
+_HUGE_PAGE = 2**21
+_scratch = threading.local()  # all kernels share it, but not those of two Python threads
 
 
 @cache
@@ -50,8 +56,20 @@ def float_word(value: float) -> int:
 
 def task(body: Any, words: Sequence[int], work: int, arrays: object) -> Task:
     """Bind a compiled body to its words. Small `work` skips the threads."""
-    threads = min(num_threads(), work // _WORK_PER_THREAD)
+    threads = threads_for(work)
     return launcher(body, new_block(words, threads, arrays), threads)
+
+
+def threads_for(work: int) -> int:
+    return max(min(num_threads(), work // _WORK_PER_THREAD), 1)
+
+
+def scratch(nbytes: int) -> int:
+    """The address of memory that a kernel may use until it returns."""
+    if getattr(_scratch, "nbytes", -1) < nbytes:
+        _scratch.memory, _scratch.nbytes = np.empty(nbytes + _HUGE_PAGE, np.uint8), nbytes
+        _scratch.address = -(-address(_scratch.memory) // _HUGE_PAGE) * _HUGE_PAGE
+    return int(_scratch.address)
 
 
 def new_block(words: Sequence[int], threads: int, arrays: object) -> Any:

@@ -10,6 +10,7 @@ from dnnlib.core.dtypes import working_precision
 from dnnlib.core.placeholder import Placeholder
 from dnnlib.expression import Expr, Value, linearize
 from dnnlib.kernels.maps import map_kernel
+from dnnlib.kernels.product import gemm_and_map, gemm_kernel
 from dnnlib.recording.passes import lifetimes
 from dnnlib.recording.tape import Call
 
@@ -36,6 +37,35 @@ def fuse_entrywise(calls: Sequence[Call], keep: Iterable[Placeholder]) -> list[C
                 break  # the only wide arrays were those passed between the two
             call = merged
             fused.pop()
+        fused.append(call)
+    return fused
+
+
+def fuse_updates(calls: Sequence[Call], keep: Iterable[Placeholder]) -> list[Call]:
+    """Join a product with the next call, if that only applies it to arrays that outlive the step.
+
+    That is a dense layer's gradient and its update. The gradient then never leaves the cache.
+    """
+    table, fused = lifetimes(calls, keep), list[Call]()
+    for position, call in enumerate(calls):
+        last = fused[-1] if fused else call
+        if (
+            last.kernel is gemm_kernel
+            and call.kernel is map_kernel
+            and last.backend is call.backend
+        ):
+            alpha, a, b, beta, c = (last.arguments[name] for name in gemm_kernel.parameters)
+            if (
+                (alpha, beta, c.ndim) == (1, 0, 2)
+                and c.is_whole_temporary
+                and table[c.buffer].last == position
+                and all(x.geometry == c.geometry for x in call.arrays() if x.ndim)
+                and all(x.buffer.storage is not None for x in call.written())
+                and not any(x.overlaps(y) for x in call.written() for y in (a, b))
+            ):
+                arguments = {"a": a, "b": b, "c": c, **call.arguments}
+                call = replace(call, kernel=gemm_and_map, arguments=arguments)
+                fused.pop()
         fused.append(call)
     return fused
 

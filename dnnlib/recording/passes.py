@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from dnnlib.core.dtypes import working_precision
 from dnnlib.core.placeholder import Buffer, Placeholder
 from dnnlib.expression import trace
-from dnnlib.kernels.maps import map_kernel
+from dnnlib.kernels.maps import map_kernel, move
 from dnnlib.recording.tape import Call
 
 
@@ -116,6 +116,23 @@ def elide_copies(
                 continue
         kept.append(call)
     return kept
+
+
+def elide_moves(calls: Sequence[Call], keep: Iterable[Placeholder], aliases: Aliases) -> list[Call]:
+    """Give the source of a `move` the memory of its target, for all its life."""
+    kept = {aliases.resolve(array).buffer for array in keep}
+    table: dict[Buffer, Lifetime] = defaultdict(Lifetime)
+
+    def is_elided(call: Call) -> bool:
+        source, target = map(aliases.resolve, call.arrays())
+        can_go = source.is_whole_temporary and source.buffer not in kept
+        if can_go := can_go and source.geometry == target.geometry:
+            aliases.merge(source, target, table)
+            kept.add(target.buffer)
+        return can_go
+
+    remaining = [call for call in calls if call.kernel is not move or not is_elided(call)]
+    return list(map(aliases.apply, remaining))
 
 
 def is_copy(call: Call) -> bool:

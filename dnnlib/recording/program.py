@@ -13,7 +13,7 @@ from dnnlib.core.sync import get_sync_info
 from dnnlib.recording import passes
 from dnnlib.recording.arena import Arena, Tenant, place
 from dnnlib.recording.channels_last import move_channels_last
-from dnnlib.recording.fusion import fuse_entrywise
+from dnnlib.recording.fusion import fuse_entrywise, fuse_updates
 from dnnlib.recording.tape import Recording, converted
 
 
@@ -36,7 +36,9 @@ class Plan:
         calls = move_channels_last(calls, map(aliases.resolve, keep))
         calls = passes.elide_copies(calls, keep, aliases)
         calls = fuse_entrywise(calls, map(aliases.resolve, keep))
-        self.calls = passes.overwrite_dead_operands(calls, keep, aliases)
+        calls = fuse_updates(calls, map(aliases.resolve, keep))
+        calls = passes.overwrite_dead_operands(calls, keep, aliases)
+        self.calls = passes.elide_moves(calls, keep, aliases)
 
         table = passes.lifetimes(self.calls, map(aliases.resolve, keep))
         for array in inputs:

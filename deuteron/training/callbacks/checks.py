@@ -66,6 +66,8 @@ class CallbackCheckNaN(Callback):
     That is before the step updates any weights. It keeps all those alive, so it takes more memory.
     """
 
+    takes_shares = True
+
     def on_forward_prop_end(self, sweep: Sweep) -> None:
         weights = {w.label: [w.values] for w in sweep.network.weights}
         outputs = {f"the output of {layer.label}": ys for layer, ys in sweep.outputs.items()}
@@ -159,8 +161,9 @@ class _Probe:
         self.values = {
             w: v + rng.uniform(-shift, shift, v.shape) for w, v in self._original.items()
         }
-        for weights, values in self.values.items():
-            weights.values.assign(values)
+        with self._session.changing_weights():
+            for weights, values in self.values.items():
+                weights.share.assign(values)
         results = self._session.run(self._kind._replace(purpose="gradients"), self._batch)
         return {weights: gradient.to_numpy() for weights, gradient in results.gradients.items()}
 
@@ -172,6 +175,7 @@ class _Probe:
         return means_of(readings)["objective"]
 
     def _set(self, weights: Weights, place: tuple[int, ...], value: float) -> None:
-        (i, j), (rows, cols) = place, weights.values.indices
-        if i in rows and j in cols:
-            weights.values.local[rows.index(i), cols.index(j)] = value
+        (i, j), (rows, cols) = place, weights.share.indices
+        with self._session.changing_weights([weights]):
+            if i in rows and j in cols:
+                weights.share.local[rows.index(i), cols.index(j)] = value

@@ -70,8 +70,9 @@ class CallbackLoadModel(Callback):
                     "LBANN's CallbackSaveModel write the weights"
                 )
         run.session.loaded_from.add(str(self.dirs))
-        for weights, matrix in found.items():
-            weights.values.assign(matrix)
+        with run.session.changing_weights(found):
+            for weights, matrix in found.items():
+                weights.share.assign(matrix)
         if missing := [file.name for weights, file in files.items() if weights not in found]:
             warnings.warn(f"{folder} has no {', '.join(missing)}", RuntimeWarning, stacklevel=2)
 

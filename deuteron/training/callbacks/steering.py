@@ -23,6 +23,8 @@ class CallbackClipGradientNorm(Callback):
     Every entry counts once, however many ranks hold it. The norms share one all-reduce.
     """
 
+    takes_shares = True
+
     weights: Names = ()
     global_norm: bool = False
     value: float
@@ -102,7 +104,7 @@ class CallbackEarlyStopping(Callback):
 
     def on_train_end(self, run: Run) -> None:
         if self.restore_best and not run.is_past and "best" in (memory := self._memory(run)):
-            run.model.state.hold_best(True)
+            run.session.hold_best(True)
             if run.is_root:
                 print(f"Keeping the weights of epoch {memory['epoch']}, which validated best")
 
@@ -152,4 +154,5 @@ class CallbackSetWeightsValue(Callback):
     def before_step(self, model: BaseModel) -> None:
         if model.session.progress.steps == self.step:
             (weights,) = model.session.network.find_weights([self.weights])
-            entrywise_map(lambda: self.value, out=weights.values)
+            with model.session.changing_weights([weights]):
+                entrywise_map(lambda: self.value, out=weights.share)

@@ -1,0 +1,228 @@
+"""Replicated weights, of which each rank updates only a share (ZeRO's first stage).
+
+An all-reduce is a reduce-scatter and then an all-gather. With the update between those two, the
+messages are the same, but every entry is updated once, and has its optimizer's state once::
+
+    terms ─reduce-scatter→ a share of the gradient ─update→ a share of the weights ─all-gather→ all
+
+Where the ranks of a node have a `Window`, the weights lie in it, once for them all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import dnnlib
+from deuteron.engine.network import Network
+from distmat import CIRC, VC, DistArray, DistMatrix, DistTensor, Grid
+from distmat.comm.communicator import Request
+from distmat.comm.window import Window, open_window
+from distmat.layout.layout import WHOLE, Blocks, Layout, as_slices
+from distmat.maps import add_up, new_matrix
+from dnnlib.core.memory import ALIGNMENT, read_only, symbolic
+from dnnlib.core.placeholder import Array
+from dnnlib.kernels.maps import move
+from dnnlib.recording.tape import Recording
+from layers import Weights
+
+Gradients: TypeAlias = dict[Weights, Callable[[], DistArray]]
+"""Gradients that need no further message, though one may still have to be multiplied out."""
+
+_LARGE = 2**16  # entries. Fewer are not worth a message of their own, and fill a bucket together
+_FULL = 2**18
+
+
+class Bucket:
+    """Weights that lie end to end, and travel as one message. Each rank has a piece of the run.
+
+    A piece ends between two columns, so that a rank's share of a matrix is a block of it.
+    """
+
+    def __init__(self, members: Sequence[Weights], grid: Grid) -> None:
+        self.members, self._grid, self._comm = members, grid, grid.vc_comm
+        self.dtype = members[0].dtype
+        *starts, self.size = itertools.accumulate(map(_size, members), initial=0)
+        self.nbytes = -(-self.size * self.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        self._starts, self._layouts = dict(zip(members, starts, strict=True)), {}
+        even = np.arange(grid.size + 1) * self.size // grid.size
+        cuts = np.zeros_like(even)
+        for weights, start in self._starts.items():
+            rows, cols = weights.shape.matrix
+            axis, unit = (1, rows) if cols > 1 else (0, 1)
+            bounds = np.clip(even - start, 0, rows * cols) // unit
+            split, cuts = Blocks(VC.dims, tuple(bounds.tolist())), cuts + unit * bounds
+            self._layouts[weights] = Layout(grid.mesh, (WHOLE, WHOLE)).with_axes({axis: split})
+        self._counts, self._first = np.diff(cuts).tolist(), int(cuts[self._comm.rank])
+        self.terms_bytes = 0  # that it has used of a window's own memory
+
+    def settle(self, values: Array, terms: Array | None, window: Window | None) -> None:
+        """Put the weights into these bytes. Without `terms`, a step has a temporary for those."""
+        self._values, self._terms, self._window = values, terms, window
+        own = values[self._first :]
+        with Recording():  # since only the arrays' layouts are wanted
+            wholes = [new_matrix(self._grid, w.dist, w.dtype, w.shape.matrix) for w in self.members]
+            shares = [
+                DistTensor(self._grid, w.shape.matrix, layout, w.dtype, order="F")
+                for w, layout in self._layouts.items()
+            ]
+        for weights, whole, share in zip(self.members, wholes, shares, strict=True):
+            weights.values = whole.with_local(read_only(self._slot(values, weights)))
+            weights.share = self._share(share, weights, own)
+            weights.gathers_factors = len(self.members) == 1
+
+    def start_gather(self) -> Request:
+        """Start giving every rank the shares of all."""
+        values = symbolic(self._values)
+        return self._comm.allgather_in_place(values, self._counts, False, self._window)
+
+    def start_reduction(self) -> Callable[[], Gradients]:
+        """Post the sums over ranks. The result waits, and returns this rank's shares of them."""
+        terms = dnnlib.empty((self.size,), self.dtype)
+        if self._terms is not None:
+            terms, self.terms_bytes = symbolic(self._terms), self.nbytes
+        others: dict[Weights, Callable[[], DistArray]] = {}  # that are not summed over all ranks
+        for weights in self.members:
+            if (term := weights.take_term_of_each_rank()) is None:
+                dnnlib.fill(self._slot(terms, weights), 0)
+            else:
+                move(term.local, self._slot(terms, weights))
+            if weights.has_gradient:
+                others[weights] = weights.start_reduction()
+        own = dnnlib.empty((self._counts[self._comm.rank],), self.dtype)
+        request = self._comm.reduce_scatter(terms, own, self._counts, False, self._window)
+
+        def finish() -> Gradients:
+            request.wait()
+            shares = {w: self._share(w.share, w, own) for w in self.members if w.trainable}
+            for weights, rest in others.items():
+                add_up([shares[weights], weights.share_of(rest())], shares[weights])
+            return ready(shares)
+
+        return finish
+
+    def _slot(self, run: Array, weights: Weights) -> Array:
+        start = self._starts[weights]
+        return run[start : start + _size(weights)].reshape(weights.shape.matrix, order="F")
+
+    def _share(self, like: DistArray, weights: Weights, piece: Array) -> DistArray:
+        """View the part of this rank's piece that belongs to these weights."""
+        start, shape = max(self._starts[weights] - self._first, 0), like.local_shape
+        return like.with_local(piece[start : start + math.prod(shape)].reshape(shape, order="F"))
+
+
+def ready(gradients: dict[Weights, DistArray]) -> Gradients:
+    return {weights: partial(gradients.__getitem__, weights) for weights in gradients}
+
+
+def start_gathering_factors(weights: Weights) -> Callable[[], Gradients]:
+    """Gather the factors of dW = dy·xᵀ, which are smaller than it, in place of summing it.
+
+    Each rank then multiplies out its own share, over all samples. That is as many flops as before.
+    """
+    assert weights.factors is not None
+    left, right = weights.factors
+    (dy, first), (x, second) = _start_gathering_columns(left), _start_gathering_columns(right.T)
+
+    def multiply() -> DistArray:
+        rows, cols = as_slices((gradient := weights.share.like()).indices)
+        dnnlib.gemm(1, dy[rows], x[cols].T, 0, gradient.local)
+        return gradient
+
+    def finish() -> Gradients:
+        first.wait()
+        second.wait()
+        return {weights: multiply}
+
+    return finish
+
+
+def _start_gathering_columns(x: DistMatrix) -> tuple[Array, Request]:
+    """All columns, in the order of their ranks, which a sum over them does not mind."""
+    comm, whole = x.row_comm, dnnlib.empty(x.shape, x.dtype)
+    widths = (len(x.layout.axes[1].owned(x.width, q, comm.size)) for q in range(comm.size))
+    return whole, comm.allgather(x.local.T, whole.T, [x.height * n for n in widths], wait=False)
+
+
+class Buckets:
+    """The buckets of a network. Making them allocates nothing, and sends nothing."""
+
+    def __init__(self, network: Network) -> None:
+        self._comm, groups = network.grid.vc_comm, _grouped(network)
+        self.all = [Bucket(group, network.grid) for group in groups]
+        self.of = {weights: bucket for bucket in self.all for weights in bucket.members}
+        origins = dict(zip(network.weights, network.origins, strict=True))
+        self._plan = [[(origins[w], *w.placement) for w in group] for group in groups]
+        self.window: Window | None = None
+        self._memory: list[Array] = []
+
+    def find_memory(self, device: str, lender: Buckets | None) -> None:
+        """Take the memory of a lender with the same buckets, or else open a window if possible."""
+        if lender is not None and lender._plan == self._plan:
+            self.window, self._memory = lender.window, lender._memory
+        elif self.all and device == "cpu":
+            nbytes = sum(bucket.nbytes for bucket in self.all)
+            self.window = open_window(self._comm, nbytes, nbytes)
+
+    def shares_memory_with(self, other: Buckets) -> bool:
+        return self._memory is other._memory
+
+    def allocate(self) -> None:
+        window, start = self.window, 0
+        if window is None and not self._memory:
+            self._memory += [dnnlib.empty((b.size,), b.dtype) for b in self.all]
+        for k, bucket in enumerate(self.all):
+            if window is None:
+                bucket.settle(self._memory[k], None, None)
+            else:
+                values, terms = (x[start:].view(bucket.dtype) for x in (window.common, window.own))
+                bucket.settle(values[: bucket.size], terms[: bucket.size], window)
+            start += bucket.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        """This rank's part of the memory that the buckets take on its node."""
+        sharers = self.window.node.size if self.window else 1
+        return sum(bucket.nbytes // sharers + bucket.terms_bytes for bucket in self.all)
+
+    @contextlib.contextmanager
+    def changing(self, weights: Collection[Weights] | None = None) -> Iterator[None]:
+        """Let the block write the `share` of these weights, or of any. All ranks must enter it."""
+        buckets = [b for b in self.all if weights is None or any(w in weights for w in b.members)]
+        if buckets and self.window:
+            self.window.node.barrier()  # a slower rank may still be reading
+        yield
+        for request in [bucket.start_gather() for bucket in buckets]:
+            request.wait()
+
+
+def _grouped(network: Network) -> list[list[Weights]]:
+    """Small weights that are never trained, such as running statistics, are in no bucket."""
+    groups: dict[Any, list[Weights]] = defaultdict(list)
+    filled = Counter[Any]()
+    for weights in (w for w in network.weights if _is_replicated(w, network.grid)):
+        if _size(weights) >= _LARGE:
+            groups[weights].append(weights)
+        elif weights.trainable:
+            groups[weights.dtype, filled[weights.dtype] // _FULL].append(weights)
+            filled[weights.dtype] += _size(weights)
+    return list(groups.values())
+
+
+def _is_replicated(weights: Weights, grid: Grid) -> bool:
+    if isinstance(dist := weights.dist, Layout):
+        return grid.size > 1 and dist.mesh.size(dist.split_dims) == 1
+    splits = {*dist[0].dims, *dist[1].dims}
+    is_plain = splits <= {*grid.mesh.dims} and CIRC not in dist
+    return grid.size > 1 and is_plain and grid.mesh.size(splits) == 1
+
+
+def _size(weights: Weights) -> int:
+    return math.prod(weights.shape.matrix)

@@ -1,4 +1,4 @@
-"""Training steps of LeNet, a VGG-like network and ResNet-18: cross entropy, and SGD with momentum."""
+"""Training steps of LeNet, a VGG-like network and ResNet-18: cross entropy, SGD with momentum."""
 
 import functools
 

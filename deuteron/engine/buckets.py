@@ -30,6 +30,7 @@ from distmat.maps import add_up, new_matrix
 from dnnlib.core.memory import ALIGNMENT, read_only, symbolic
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.maps import move
+from dnnlib.recording.fusion import JOINT
 from dnnlib.recording.tape import Recording
 from layers import Weights
 
@@ -48,7 +49,8 @@ class Bucket:
 
     def __init__(self, members: Sequence[Weights], grid: Grid) -> None:
         self.members, self._grid, self._comm = members, grid, grid.vc_comm
-        self.dtype = members[0].dtype
+        self.dtype, others = members[0].dtype, len(members) - 1
+        self.name = members[0].name + f"{JOINT}{others} more" * (others > 0)
         *starts, self.size = itertools.accumulate(map(_size, members), initial=0)
         self.nbytes = -(-self.size * self.dtype.itemsize // ALIGNMENT) * ALIGNMENT
         self._starts, self._layouts = dict(zip(members, starts, strict=True)), {}
@@ -76,7 +78,12 @@ class Bucket:
         for weights, whole, share in zip(self.members, wholes, shares, strict=True):
             weights.values = whole.with_local(read_only(self._slot(values, weights)))
             weights.share = self._share(share, weights, own)
-            weights.gathers_factors = len(self.members) == 1
+            weights.gathers_factors = _size(weights) >= _LARGE  # and so is alone here
+
+    @property
+    def changes(self) -> bool:
+        """Whether the step that is under way changes any of its weights."""
+        return any(weights.trainable or weights.staged is not None for weights in self.members)
 
     def start_gather(self) -> Request:
         """Start giving every rank the shares of all."""

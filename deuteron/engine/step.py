@@ -262,7 +262,7 @@ class Step:
 
     def _update(self, sweep: Sweep) -> None:
         """Update the weights from the first layer on, whose gradient is still in cache."""
-        shared, changed, gathers = self.machinery, set(), []
+        shared, gathers = self.machinery, []
         for weights in sweep.network.weights:
             gradient = sweep.gradient_of(weights) if weights.trainable else None
             with working_on(weights.name, "update"):
@@ -271,14 +271,12 @@ class Step:
                     shared.updaters[weights].update(own)
                 if weights.staged is not None:
                     dnnlib.copy(weights.share_of(weights.staged).local, weights.share.local)
-                if (bucket := shared.buckets.of.get(weights)) is None:
-                    continue
-                if gradient is not None or weights.staged is not None:
-                    changed.add(bucket)
-                if weights is bucket.members[-1] and bucket in changed:
-                    gathers.append((weights, bucket.start_gather()))
-        for weights, request in gathers:
-            with working_on(weights.name, "update"):
+            bucket = shared.buckets.of.get(weights)
+            if bucket and weights is bucket.members[-1] and bucket.changes:
+                with working_on(bucket.name, "update"):
+                    gathers.append((bucket, bucket.start_gather()))
+        for bucket, request in gathers:
+            with working_on(bucket.name, "update"):
                 request.wait()
 
     def _begin(self) -> None:

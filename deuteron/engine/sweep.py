@@ -106,13 +106,15 @@ class Sweep:
         trained = [w for w in self.network.weights if w.trainable]
         last_user = {w: layer for layer in reversed(self.layers) for w in layer.weights}
         unfinished = Counter(bucket_of.get(w, w) for w in trained)
-        in_flight: dict[Weights, Callable[[], Gradients]] = {}
+        in_flight: list[tuple[str, Callable[[], Gradients]]] = []
 
         def finish(weights: Weights) -> None:
             unfinished[group := bucket_of.get(weights, weights)] -= 1
             if not unfinished[group]:
-                with working_on(weights.name, "gradient"):
-                    in_flight[weights] = _start_reduction(weights, bucket_of.get(weights))
+                with working_on(group.name, "gradient"):
+                    in_flight.append(
+                        (group.name, _start_reduction(weights, bucket_of.get(weights)))
+                    )
 
         for layer in reversed(self.layers):
             self._backprop(layer, signals)
@@ -121,8 +123,8 @@ class Sweep:
                     finish(weights)
         for weights in (w for w in trained if w not in last_user):
             finish(weights)
-        for weights, wait in in_flight.items():
-            with working_on(weights.name, "gradient"):
+        for name, wait in in_flight:
+            with working_on(name, "gradient"):
                 self._due |= wait()
         for weights in [w for w in self._due if not (lazily and w.factors)]:
             self.gradients[weights] = self.gradient_of(weights)

@@ -170,7 +170,8 @@ class _Rows:
         """Find a call's row by its phase too, since a layer and weights may have one name."""
         phase = phase_of(regions)
         found = self._by_weights if phase in ("gradient", "update") else self._by_layer
-        return self.all[-1] if phase == "totals" else found.get(name, self.all[-1])
+        first = found.get(name.partition(JOINT)[0], self.all[-1])  # of a bucket
+        return self.all[-1] if phase == "totals" else found.get(name, first)
 
 
 def _new_row(layer: Layer, network: Network, step: RecordedStep) -> LayerCost:

@@ -1,6 +1,6 @@
 """When a convolution goes to `winograd`, and the memory that it gets there.
 
-The choice is a rule on the shapes, so that every run rounds alike. `DEUTERON_WINOGRAD=0` turns it off.
+The choice is a rule on the shapes, so that every run rounds alike. `VARIABLE` turns it off.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from dnnlib.core.backend import Task
 from dnnlib.core.memory import empty
 from dnnlib.core.placeholder import Array, address
 from dnnlib.core.primitive import Kernel
-from dnnlib.core.threads import num_threads
 from dnnlib.kernels.maps import copy, reduce
 from dnnlib.kernels.window import Window, channels_last, to_channels_last
 from dnnlib.openmp import team, transforms
@@ -43,8 +42,12 @@ def _flops(plan: _Plan, **_: Any) -> int:
     return 2 * plan.words.points * plan.words.tiles * plan.words.channels * plan.words.filters
 
 
-CONVOLVE = Kernel.declared("winograd", "plan x w bias y memory".split(), ["y", "memory"], _flops)
-CORRELATE = Kernel.declared("winograd_filter", "plan x w y memory".split(), ["w", "memory"], _flops)
+CONVOLVE = Kernel.declared(
+    "winograd", ["plan", "x", "w", "bias", "y", "memory"], ["y", "memory"], _flops
+)
+CORRELATE = Kernel.declared(
+    "winograd_filter", ["plan", "x", "w", "y", "memory"], ["w", "memory"], _flops
+)
 
 
 def tile_for(x: Array, w: Array, y: Array, window: Window) -> tuple[int, ...] | None:
@@ -58,13 +61,12 @@ def tile_for(x: Array, w: Array, y: Array, window: Window) -> tuple[int, ...] | 
     if channels % _LANES or filters % _LANES or os.environ.get(VARIABLE) == "0":
         return None
 
-    def work(tile: tuple[int, ...]) -> float:
+    def work(tile: tuple[int, ...]) -> int:
         """In multiplications. Transforming one number takes about as long as 8 of those."""
         points = math.prod(m + 2 for m in tile)
         tiles = samples * math.prod(-(-n // m) for n, m in zip(extents, tile, strict=True))
-        return points * (
-            tiles * channels * filters + 8 * tiles * (channels + filters) + 8 * channels * filters
-        )
+        transformed = tiles * (channels + filters) + channels * filters
+        return int(points * (tiles * channels * filters + 8 * transformed))
 
     best = min(itertools.product((2, 4), repeat=len(extents)), key=work)
     direct = y.size * channels * 3 ** len(extents)
@@ -140,7 +142,7 @@ def _plan(
     places = itertools.accumulate(-(-size // LINE) * LINE for size in sizes)
     steps = (4 * taps, 4 * taps * filters) if is_flipped else (4 * taps * channels, 4 * taps)
     numbers = channels, filters, taps, points, math.prod(tile), tiles, block, run
-    words = Words(0, *numbers, has_few_tiles, parts, *steps, is_flipped, *places)
+    words = Words(*[0, *numbers, has_few_tiles, parts, *steps, is_flipped, *places])
     whole = v_bytes if has_few_tiles else 0 if correlates else u_bytes
     return _Plan(_in_3d(tile, 1), _in_3d(before, 0), threads, words, whole)
 

@@ -17,12 +17,12 @@ from numba import int64
 from dnnlib.core.backend import Task
 from dnnlib.core.blas import RowMajorProduct, row_major_product
 from dnnlib.core.dtypes import BLAS_TYPES, working_precision
-from dnnlib.expression import Formula
-from dnnlib.openmp.team import HEADER_WORDS
 from dnnlib.core.placeholder import Array, address
+from dnnlib.expression import Formula
 from dnnlib.openmp import loops, scalar, team
 from dnnlib.openmp.compiler import compile_body
 from dnnlib.openmp.scalar import inline, like, outlined, pointer, pointer_like, size_of
+from dnnlib.openmp.team import HEADER_WORDS
 from dnnlib.openmp.tiles import LINE, ROWS, addresses, multiply, transpose
 from dnnlib.openmp.vectors import REGISTER
 

@@ -9,7 +9,6 @@ G and A evaluate polynomials at m + 1 points and at infinity, and Bᵀ interpola
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,4 +134,7 @@ def _product(v: Vectors, matrix: NDArray[Any], values: list[Any]) -> list[Any]:
 def _dot(v: Vectors, row: NDArray[Any], values: list[Any]) -> Any:
     terms = sorted(((c, x) for c, x in zip(row, values, strict=True) if c), key=lambda t: t[0] != 1)
     (first, x), *rest = ((v.splat(v.real(float(c))), x) for c, x in terms)
-    return functools.reduce(lambda total, term: v.fma(*term, total), rest, v.builder.fmul(first, x))
+    total = v.builder.fmul(first, x)
+    for c, x in rest:
+        total = v.fma(c, x, total)
+    return total

@@ -24,7 +24,7 @@ CHUNK = 64
 
 
 class Words(NamedTuple):
-    """The numbers of one call. Sizes and steps are in bytes, and a tensor has three spatial axes."""
+    """The numbers of one call. Steps are in bytes, and a tensor has three spatial axes."""
 
     stage: int
     channels: int
@@ -180,7 +180,8 @@ def _correlate_panel(
 
 @inline
 def _own_range(words: Any, extent: int, is_divided: bool) -> tuple[int, int]:
-    return scalar.share(words, extent, 1) if is_divided else (0, extent)
+    start, stop = scalar.share(words, extent, 1)
+    return (start, stop) if is_divided else (0, extent)
 
 
 @inline
@@ -201,7 +202,7 @@ def _v_row(n: Words) -> int:
 @inline
 def _v_step(n: Words) -> int:
     """A further line keeps the points of a tile out of each other's sets of the cache."""
-    return n.block * _v_row(n) + LINE
+    return int(n.block * _v_row(n) + LINE)
 
 
 @inline

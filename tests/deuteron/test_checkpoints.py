@@ -117,7 +117,7 @@ def test_each_entry_is_written_once_and_read_only_where_it_is_needed(tmp_path, l
     opened, safe_open = [], shards.safe_open
     monkeypatch.setattr(shards, "safe_open", lambda *a: opened.append(a) or safe_open(*a))
     on_grid((2, 2), lambda grid: lbann.load(tmp_path, grid))
-    assert len(opened) == 2 * 4 * (1 if layout == "model_parallel" else 3)  # to check, and to read
+    assert len(opened) == 2 * 4  # to check, and to read
 
 
 def test_only_the_last_checkpoints_stay_and_other_files_are_left_alone(tmp_path):

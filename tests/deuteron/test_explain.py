@@ -113,7 +113,8 @@ def test_the_plan_is_what_a_real_step_sends(name, ranks, tmp_path):
 @pytest.mark.parametrize("ranks", range(1, 7))
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.sweep(every=7)
-def test_the_planned_memory_is_what_the_ranks_allocate(name, ranks, tmp_path):
+def test_the_planned_memory_is_what_the_ranks_allocate(name, ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("DEUTERON_SHARED_MEMORY", "0")  # a plan does not know the nodes
     tiny.write_gpt2(tmp_path)
 
     def real(comm):
@@ -209,10 +210,12 @@ def test_the_estimate_is_the_alpha_beta_model():
     assert [e.ranks for e in estimates] == [2**k for k in range(13)]
     for estimate in estimates:
         p = estimate.ranks
-        sent = sum(2 * (p - 1) * nbytes // p for nbytes in (4 * 64 * 128, 16))  # dW; loss, alarm
+        own = 128 // p  # columns. The reduce-scatter sends the others, and the all-gather gets them
+        sent = 2 * 4 * 64 * (128 - own) + 2 * (p - 1) * 16 // p  # and the loss with the alarm
         assert estimate.compute == pytest.approx(2 * 2 * 64 * 128 * 4096 / p / 1e10)
         rounds = 1 if p == 2 else 2 * math.log2(p)
-        assert estimate.communication == pytest.approx(2 * rounds * 1e-6 + sent / 1e9)
+        rounds += 2 * math.log2(p)  # a reduce-scatter and an all-gather
+        assert estimate.communication == pytest.approx(rounds * 1e-6 + sent / 1e9)
     machine = Machine(1, 10, 100, memory_bandwidth=2, call_overhead=3)
     assert [machine.kernel_seconds(flops, 8) for flops in (100, 1000)] == [7, 13]
     assert machine.message_seconds(Event("alltoall", "VC", 64, 10, 30), partners=2) == 5
@@ -279,13 +282,18 @@ def test_the_command_takes_trains_options_and_gives_tables_or_json(capsys, tmp_p
     assert main([*options, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["memory"]["weights"] == 8 * (64 * 5 + 5 + 5 * 10 + 10)
-    assert (report["grid"], report["totals"]["collectives"]) == ([2, 3], 5)
+    assert (report["grid"], report["totals"]["collectives"]) == ([2, 3], 3)
     rates = ["--latency", "1e-6", "--bandwidth", "1e9", "--flop-rate", "1e9"]
     assert main([*options, *rates, "--json", str(tmp_path / "plan.json")]) == 0
     shown, stored = capsys.readouterr().out, json.loads((tmp_path / "plan.json").read_text())
     assert [step["ranks"] for step in stored.pop("estimate")["steps"]][2:5] == [4, 6, 8]
     assert stored == report
-    for part in "fc1_linearity_weights", "all-reduce", "An estimate, not a measurement", "64x64":
+    for part in (
+        "fc1_linearity_weights",
+        "reduce-scatter",
+        "An estimate, not a measurement",
+        "64x64",
+    ):
         assert part in shown
 
 

@@ -115,8 +115,10 @@ def test_weights_that_do_not_fit_are_refused_before_they_are_allocated(monkeypat
     assert "3.6 PiB as [STAR,STAR]" in message_on_all_ranks(
         MemoryError, lambda comm: setup(32 * 10**6, "data_parallel")
     )
-    monkeypatch.setenv("DEUTERON_MEMORY_LIMIT", "24MiB")
+    monkeypatch.setenv("DEUTERON_MEMORY_LIMIT", "18MiB")
+    simulate(3, lambda comm: setup(1024, "data_parallel"))  # 4 MiB, and twice that for Adam
+    monkeypatch.setenv("DEUTERON_SHARED_MEMORY", "0")
     message = message_on_all_ranks(MemoryError, lambda comm: setup(1024, "data_parallel"))
-    assert "need 36.0 MiB" in message
+    assert "need 20.0 MiB" in message
     assert "would fit on 1 such node" in message
     simulate(3, lambda comm: setup(1024, "model_parallel"))

@@ -1,3 +1,4 @@
+import importlib
 import itertools
 import sys
 
@@ -7,6 +8,8 @@ import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnlib
+from dnnlib.recording.program import Plan, Program
+from dnnlib.recording.tape import Recording
 from tests.support import jobs
 
 
@@ -27,10 +30,10 @@ def test_gemm_in_every_orientation(backend, rng, dtype, tolerance, size):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-4), (np.float64, 1e-12)])
 @pytest.mark.parametrize("threads", [1, 3])
-def test_panels_with_every_kind_of_edge(monkeypatch, rng, dtype, tolerance, threads):
-    """They are called directly, since only large products on AMD's AVX-512 would take them."""
-    from dnnlib.openmp import panels
-
+@pytest.mark.parametrize("name", ["panels", "thin"])
+def test_our_own_products_with_every_edge(monkeypatch, rng, dtype, tolerance, threads, name):
+    """They are called directly, since only some processors and shapes would take them."""
+    panels = importlib.import_module(f"dnnlib.openmp.{name}")
     monkeypatch.setattr("dnnlib.core.threads._count", threads)
     sizes = (6, 6, 1), (64, 12, 16), (203, 7, 67), (70, 1033, 33), (131, 20, 1541)
     for (m, n, k), *orders in itertools.product(sizes, "FC", "FC", "FC"):
@@ -46,6 +49,27 @@ def test_panels_with_every_kind_of_edge(monkeypatch, rng, dtype, tolerance, thre
         panels.prepare(-0.5, a, b, 2, c)()
         assert_allclose(c, 1.5 * expected, atol=2 * tolerance)
         assert np.isnan(frames[2]).sum() == frames[2].size - c.size
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-12)])
+@pytest.mark.parametrize("size", [(520, 512, 32), (1001, 301, 7), (70, 4001, 200), (30, 20, 5)])
+def test_a_gradient_is_applied_while_it_is_made(backend, rng, dtype, tolerance, size):
+    m, n, k = size
+    dy, x, w, v = (
+        np.array(rng.normal(size=s), dtype, order="F") for s in [(m, k), (n, k), *[(m, n)] * 2]
+    )
+    velocity = 0.5 * v + dy.astype(float) @ x.T
+    expected, rate = w - 0.25 * velocity, np.array(0.0)
+    with Recording() as recording:
+        dnnlib.gemm(1, dy, x.T, 0, g := dnnlib.empty((m, n), dtype))
+        dnnlib.entrywise(
+            lambda w, g, v, r: (w - r * (v / 2 + g), v / 2 + g), w, g, v, rate, out=(w, v)
+        )
+    program, rate[()] = Program(Plan(recording)), 0.25
+    program()
+    assert [call.kernel.name for call in program.calls] == ["gemm_and_map"]
+    assert_allclose(v, velocity, atol=tolerance)
+    assert_allclose(w, expected, atol=tolerance)
 
 
 def test_a_large_product_keeps_an_infinity_to_its_own_column(backend, rng):

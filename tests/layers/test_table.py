@@ -150,7 +150,7 @@ def check_two_in_flight(number, layout, grid):
             step._sweeps[0].forward()
             sweeps += step._sweeps
         for k in order:
-            sweeps[k].backward(machinery.term_scales)
+            sweeps[k].backward(machinery.term_scales, None, lazily=False)
             found = {w.name: w.gathered(g) for w, g in sweeps[k].gradients.items()}
             assert found.keys() == alone[k].keys()
             for name, gradient in found.items():

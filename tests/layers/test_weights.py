@@ -84,19 +84,22 @@ def test_weights_shared_across_layouts_and_transposes_add_their_gradients(rng):
     assert_allclose(on_grid((2, 3), work)[0], numerical_gradient(objective, w)["w"], rtol=1e-6)
 
 
-def test_reductions_are_posted_during_backprop_and_awaited_before_the_update():
+def test_reductions_are_posted_during_backprop_and_awaited_before_the_update(monkeypatch):
+    monkeypatch.setattr("deuteron.engine.buckets._FULL", 1)  # a bucket for each
+
     def work(grid):
         model = mlp.classifier()
         model.setup(4, mlp.DIMS, lbann.Adam(), grid)
         (step,) = model.session._steps.values()
         with trace() as traced:
             model.train_step(mlp.samples(4))
-        assert [event.op for event in traced.events] == ["allreduce"] * 6  # 5 weights and the loss
+        expected = ["reduce_scatter"] * 5 + ["allreduce"] + ["allgather"] * 5  # around the loss
+        assert [event.op for event in traced.events] == expected
         return [(call.label, call.kernel.name) for call in step.recording.calls]
 
     calls = on_grid((2, 1), work)[0]
     last_backprop = max(k for k, (label, _) in enumerate(calls) if label == "a")
-    posted, awaited = (calls.index(("c_linearity_weights", name)) for name in ("allreduce", "wait"))
+    posted, awaited = (calls.index(("c_linearity_weights", k)) for k in ("reduce_scatter", "wait"))
     assert posted < last_backprop < awaited
 
 

@@ -10,6 +10,8 @@ from distmat import STAR, DistArray, DistMatrix, entrywise_map, reduce
 from dnnlib import fn
 from operators.declared.arguments import Declared, unknown
 
+_TINY = 1e-37  # just above float32's subnormal numbers
+
 
 class Optimizer(Declared):
     """An optimizer: `update(w, g, *state, *scalars)` computes the new w and state with `fn`."""
@@ -103,8 +105,11 @@ class Adam(Optimizer):
 
     def update(self, w: Any, g: Any, m: Any, v: Any, rate: Any, decay: Any) -> Any:
         m = _flushed(self.beta1 * m + (1 - self.beta1) * g)
-        v = _flushed(self.beta2 * v + (1 - self.beta2) * g * g)
-        return w - (fn.where(m == 0, 0.0, rate * m / (fn.sqrt(v) + self.eps)) + decay * w), m, v
+        v = self.beta2 * v + (1 - self.beta2) * g * g
+        change = rate * m / (fn.sqrt(v) + self.eps)
+        # The loop is bound by the length of this chain, so it has no step that would do nothing.
+        change = change if self.eps >= _TINY else fn.where(m == 0, 0.0, change)
+        return w - (change + decay * w if self.adamw_weight_decay else change), m, _flushed(v)
 
 
 class AdaGrad(Optimizer):
@@ -199,4 +204,4 @@ def new_moment(name: str, values: DistArray) -> DistArray:
 
 def _flushed(average: Any) -> Any:
     """Round tiny averages to 0, since many processors crawl through subnormal numbers."""
-    return fn.where(fn.abs(average) < 1e-37, 0.0, average)
+    return fn.where(fn.abs(average) < _TINY, 0.0, average)

@@ -22,7 +22,8 @@ import numpy as np
 
 import dnnlib
 from deuteron.engine.network import Network
-from distmat import CIRC, VC, DistArray, DistMatrix, DistTensor, Grid
+from distmat import CIRC, VC, DistArray, DistTensor, Grid
+from distmat.comm.collective import pieces
 from distmat.comm.communicator import Request
 from distmat.comm.window import Window, open_window
 from distmat.layout.layout import WHOLE, Blocks, Layout, as_slices
@@ -63,11 +64,11 @@ class Bucket:
             split, cuts = Blocks(VC.dims, tuple(bounds.tolist())), cuts + unit * bounds
             self._layouts[weights] = Layout(grid.mesh, (WHOLE, WHOLE)).with_axes({axis: split})
         self._counts, self._first = np.diff(cuts).tolist(), int(cuts[self._comm.rank])
-        self.terms_bytes = 0  # that it has used of a window's own memory
+        self.sent_bytes = 0  # the most that its messages take of this rank's part of a window
 
-    def settle(self, values: Array, terms: Array | None, window: Window | None) -> None:
-        """Put the weights into these bytes. Without `terms`, a step has a temporary for those."""
-        self._values, self._terms, self._window = values, terms, window
+    def settle(self, values: Array, window: Window | None, offset: int) -> None:
+        """Put the weights into this array, which in a window lies at that offset."""
+        self._values, self._window, self._offset = values, window, offset
         own = values[self._first :]
         with Recording():  # since only the arrays' layouts are wanted
             wholes = [new_matrix(self._grid, w.dist, w.dtype, w.shape.matrix) for w in self.members]
@@ -92,9 +93,7 @@ class Bucket:
 
     def start_reduction(self) -> Callable[[], Gradients]:
         """Post the sums over ranks. The result waits, and returns this rank's shares of them."""
-        terms = dnnlib.empty((self.size,), self.dtype)
-        if self._terms is not None:
-            terms, self.terms_bytes = symbolic(self._terms), self.nbytes
+        terms = self._room(self.size)
         others: dict[Weights, Callable[[], DistArray]] = {}  # that are not summed over all ranks
         for weights in self.members:
             if (term := weights.take_term_of_each_rank()) is None:
@@ -115,6 +114,46 @@ class Bucket:
 
         return finish
 
+    def start_gathering_factors(self) -> Callable[[], Gradients]:
+        """Gather the factors of dW = dy·xᵀ, which are smaller than it, in place of summing it.
+
+        Each rank then multiplies out its own share, over all samples. That takes as many flops.
+        """
+        (weights,) = self.members
+        assert weights.factors is not None
+        dy, x, comm = weights.factors[0], weights.factors[1].T, weights.factors[0].row_comm
+        split, height = dy.layout.axes[1], dy.height + x.height
+        widths = [len(split.owned(dy.width, q, comm.size)) for q in range(comm.size)]
+        room, first = self._room(height * dy.width, of_node=True), sum(widths[: comm.rank])
+        wholes, requests = [], []
+        for factor, run in zip((dy, x), pieces(room, [dy.size, x.size]), strict=True):
+            # The samples come in the order of their ranks, which a sum over them does not mind.
+            wholes.append(whole := run.reshape(factor.shape, order="F"))
+            move(factor.local, whole[:, first : first + widths[comm.rank]])
+            counts = [factor.height * width for width in widths]
+            requests.append(comm.allgather_in_place(run, counts, False, self._window))
+
+        def multiply() -> DistArray:
+            rows, cols = as_slices((gradient := weights.share.like()).indices)
+            dnnlib.gemm(1, wholes[0][rows], wholes[1][cols].T, 0, gradient.local)
+            return gradient
+
+        def finish() -> Gradients:
+            for request in requests:
+                request.wait()
+            return {weights: multiply}
+
+        return finish
+
+    def _room(self, size: int, of_node: bool = False) -> Array:
+        """Memory for a message, which the node's ranks can read if there is a window."""
+        if (window := self._window) is None:
+            return dnnlib.empty((size,), self.dtype)
+        nbytes = size * self.dtype.itemsize
+        self.sent_bytes = max(self.sent_bytes, nbytes // window.node.size if of_node else nbytes)
+        memory = window.each[0] if of_node else window.own
+        return symbolic(memory[self._offset : self._offset + nbytes].view(self.dtype))
+
     def _slot(self, run: Array, weights: Weights) -> Array:
         start = self._starts[weights]
         return run[start : start + _size(weights)].reshape(weights.shape.matrix, order="F")
@@ -127,35 +166,6 @@ class Bucket:
 
 def ready(gradients: dict[Weights, DistArray]) -> Gradients:
     return {weights: partial(gradients.__getitem__, weights) for weights in gradients}
-
-
-def start_gathering_factors(weights: Weights) -> Callable[[], Gradients]:
-    """Gather the factors of dW = dy·xᵀ, which are smaller than it, in place of summing it.
-
-    Each rank then multiplies out its own share, over all samples. That is as many flops as before.
-    """
-    assert weights.factors is not None
-    left, right = weights.factors
-    (dy, first), (x, second) = _start_gathering_columns(left), _start_gathering_columns(right.T)
-
-    def multiply() -> DistArray:
-        rows, cols = as_slices((gradient := weights.share.like()).indices)
-        dnnlib.gemm(1, dy[rows], x[cols].T, 0, gradient.local)
-        return gradient
-
-    def finish() -> Gradients:
-        first.wait()
-        second.wait()
-        return {weights: multiply}
-
-    return finish
-
-
-def _start_gathering_columns(x: DistMatrix) -> tuple[Array, Request]:
-    """All columns, in the order of their ranks, which a sum over them does not mind."""
-    comm, whole = x.row_comm, dnnlib.empty(x.shape, x.dtype)
-    widths = (len(x.layout.axes[1].owned(x.width, q, comm.size)) for q in range(comm.size))
-    return whole, comm.allgather(x.local.T, whole.T, [x.height * n for n in widths], wait=False)
 
 
 class Buckets:
@@ -186,18 +196,15 @@ class Buckets:
         if window is None and not self._memory:
             self._memory += [dnnlib.empty((b.size,), b.dtype) for b in self.all]
         for k, bucket in enumerate(self.all):
-            if window is None:
-                bucket.settle(self._memory[k], None, None)
-            else:
-                values, terms = (x[start:].view(bucket.dtype) for x in (window.common, window.own))
-                bucket.settle(values[: bucket.size], terms[: bucket.size], window)
+            run = self._memory[k] if window is None else window.common[start:].view(bucket.dtype)
+            bucket.settle(run[: bucket.size], window, start)
             start += bucket.nbytes
 
     @property
     def nbytes(self) -> int:
         """This rank's part of the memory that the buckets take on its node."""
         sharers = self.window.node.size if self.window else 1
-        return sum(bucket.nbytes // sharers + bucket.terms_bytes for bucket in self.all)
+        return sum(bucket.nbytes // sharers + bucket.sent_bytes for bucket in self.all)
 
     @contextlib.contextmanager
     def changing(self, weights: Collection[Weights] | None = None) -> Iterator[None]:

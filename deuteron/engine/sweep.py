@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from deuteron.engine.buckets import Bucket, Buckets, Gradients, ready, start_gathering_factors
+from deuteron.engine.buckets import Bucket, Buckets, Gradients, ready
 from deuteron.engine.delivery import delivered, total_signal
 from deuteron.engine.network import Network
 from deuteron.engine.passes import Delivery, Source, sources
@@ -183,7 +183,7 @@ class Sweep:
 def _start_reduction(weights: Weights, bucket: Bucket | None) -> Callable[[], Gradients]:
     is_spread = weights.factors is not None and weights.factors[0].row_comm.size > 1
     if bucket is not None:
-        return start_gathering_factors(weights) if is_spread else bucket.start_reduction()
+        return bucket.start_gathering_factors() if is_spread else bucket.start_reduction()
     if weights.factors and not is_spread:
         return lambda: {weights: lambda: weights.start_reduction()()}
     wait = weights.start_reduction()

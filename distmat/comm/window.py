@@ -30,28 +30,27 @@ from dnnlib.core.placeholder import Array, address
 VARIABLE = "DEUTERON_SHARED_MEMORY"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Window:
     """Bytes that all ranks of a node can read: some that they have in `common`, and some of each.
 
     Pass it to `reduce_scatter` with a `send` that lies at the same place of every rank's `own`, or
-    to `allgather_in_place` with an array in `common`. Others may still be reading those after the
-    call, so write them again only after a further collective of all ranks.
+    to `allgather_in_place` with an array that is the same memory on all of the node. Others may
+    still be reading those after the call, so write them again only after a further collective.
     """
 
     node: Communicator
     across: Communicator  # the ranks that have this one's place in their nodes
     common: Array
     each: Sequence[Array]
+    _is_fenced: bool = True  # whether a barrier has come since the last collective was started
 
     @property
     def own(self) -> Array:
         return self.each[self.node.rank]
 
     def bind(self, collective: Collective, send: Array, recv: Array) -> Binding:
-        nothing = np.empty(0, np.uint8)
-        barrier = Collective("barrier", self.node, label=collective.label)
-        fence = self.node.transport.bind(barrier, nothing, nothing)
+        fence = self._fence(collective.label)
         if collective.op == "reduce_scatter":
             return _then(fence, self._summing(collective, send, recv))
         if self.across.size == 1:
@@ -66,6 +65,22 @@ class Window:
 
         gather = Collective("allgather", self.across, recv_counts=counts, label=collective.label)
         return _then(self.across.transport.bind(gather, send, arrived), publish)
+
+    def _fence(self, label: str) -> Binding:
+        """Wait for what the others wrote before their start. One barrier serves all under way."""
+        nothing, collective = np.empty(0, np.uint8), Collective("barrier", self.node, label=label)
+        barrier = self.node.transport.bind(collective, nothing, nothing).run
+
+        def start() -> Task:
+            self._is_fenced = False
+            return wait
+
+        def wait() -> None:
+            if not self._is_fenced:
+                barrier()
+                self._is_fenced = True
+
+        return Binding(lambda: start()(), start)
 
     def _summing(self, c: Collective, send: Array, recv: Array) -> Task:
         """Add the node's terms in rank order, and then the nodes' sums."""

@@ -31,7 +31,7 @@ _SCRATCH, _OWN, _STAGE, _M, _N, _K, _DEPTH, _ALPHA, _BETA, _MULTIPLY, _TRANSPOSE
 _A, _B, _C = range(13, 22, 3)
 _MAP, _STREAMS, _MAP_WORDS, _FIRST_MAP_WORD = range(22, 26)
 _CHUNK = 16 * ROWS  # rows of a large A whose results are gathered before they are stored
-_FEW_TERMS, _UNCACHED = 256, 2**18  # in each sum of a product, and its entries
+_FEW_TERMS = 256  # in each sum of a product that goes to a map
 _SHALLOWEST, _CACHED = 256, 2**18  # terms of a sum at a time, and bytes of B that stay in cache
 
 
@@ -58,7 +58,7 @@ def prepare_with_map(
     (plan, words), size = found, c.itemsize
     a, b, c = (a, b, c) if c.strides[1] == size else (b.T, a.T, c.T)
     (m, k), n = a.shape, b.shape[1]
-    if len(plan.extents) > 1 or min(m, n) < 64 or k > _FEW_TERMS or c.size < _UNCACHED:
+    if len(plan.extents) > 1 or min(m, n) < 64 or k > _FEW_TERMS:
         return None
     width = -(-n * size // LINE) * LINE
     own = ROWS * width + _CHUNK * (k * size + LINE) + 8 * (team.HEADER_WORDS + len(words)) + LINE
@@ -142,7 +142,7 @@ def stream_a(words: Any, zero: Any) -> None:
                     b = words[_SCRATCH] + (p * k + first) * LINE, LINE
                     ahead = strip[0] + (ROWS + p % ROWS) * a[1], size
                     y = c[0] + i * c[1] + p * LINE, c[1]
-                    multiply(words[_MULTIPLY], count, depth, strip, b, y, factors, ahead)
+                    multiply(words[_MULTIPLY], (count, 1, depth), strip, b, y, factors, ahead)
         if not is_direct:
             _store(words, zero, (c[0], c[1], size), _at(words, _C, top, 0), rows, n)
 
@@ -173,15 +173,17 @@ def stream_to_map(words: Any, zero: Any) -> None:
                 first = words[_FIRST_MAP_WORD + s]
                 given[s] = sums if first == words[_C] else first + (top + i) * n * given[s + 1]
                 fetched += given[s + 1] != 0 and given[s] != sums
-            s, turn, strip = -1, 0, (a[0] + i * a[1], a[1], a[2])
-            reach = fetched * ROWS * LINE
-            for p in range(panels - 1, -1, -1):  # the last may spill into the next row
-                s += 2
-                while s >= 2 * words[_STREAMS] or not given[s + 1] or given[s] == sums:
-                    s, turn = (1, turn + 1) if s >= 2 * words[_STREAMS] else (s + 2, turn)
-                b, c = (words[_SCRATCH] + p * k * LINE, LINE), (sums + p * LINE, n * size)
-                ahead = given[s] + turn * reach, min(reach // k + 1, LINE)
-                multiply(words[_MULTIPLY], few, k, strip, b, c, (1.0, 0.0), ahead)
+            strip, factors = (a[0] + i * a[1], a[1], a[2]), (1.0, 0.0)
+            left = panels - 1  # goes first, since it may spill into the next row
+            b, c = (words[_SCRATCH] + left * k * LINE, LINE), (sums + left * LINE, n * size)
+            multiply(words[_MULTIPLY], (few, 1, k), strip, b, c, factors, b)
+            for s in range(1, 2 * words[_STREAMS], 2):  # each array has its part of the panels
+                if given[s + 1] and given[s] != sums:
+                    part, fetched = left // fetched, fetched - 1
+                    left -= part
+                    b, c = (words[_SCRATCH] + left * k * LINE, LINE), (sums + left * LINE, n * size)
+                    ahead = given[s], min(few * n * size // max(part * k, 1) + 1, LINE)
+                    multiply(words[_MULTIPLY], (few, part, k), strip, b, c, factors, ahead)
             scalar.call(words[_MAP], (block,))
 
 
@@ -210,7 +212,7 @@ def stream_b(words: Any, zero: Any) -> None:
             ahead = _at(words, _B, place[0], place[1])[0], source[1]
             c = (_at(words, _C, 0, left)[0], words[_C + 1]) if is_whole else (edge, LINE)
             factors = _factors(words, first, is_whole)
-            multiply(words[_MULTIPLY], m, depth, a, (panel, LINE), c, factors, ahead)
+            multiply(words[_MULTIPLY], (m, 1, depth), a, (panel, LINE), c, factors, ahead)
     rest = stop % lanes if start < stop else 0
     if rest:
         _store(words, zero, (edge, LINE, size), _at(words, _C, 0, stop - rest), m, rest)

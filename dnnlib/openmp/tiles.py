@@ -28,10 +28,11 @@ _SQUARE = 32  # bytes in a side of the squares that are transposed in registers
 _PRODUCT = """\
 whole, four, one = (tiles.tile({real}, rows, {run}) for rows in ({rows}, 4, 1))
 
-def body(rows, depth, a, a_row, a_step, b, b_step, c, c_row, alpha, beta, ahead, ahead_step):
+def body(rows, panels, depth, a, a_row, a_step, b, b_step, c, c_row, alpha, beta, ahead, pace):
     factors = {real}(as_float(alpha)), {real}(as_float(beta))
     while rows:
-        arguments = depth, (a, a_row, a_step), (b, b_step), (c, c_row), factors, (ahead, ahead_step)
+        sizes, wishes = (panels, depth), (ahead, pace)
+        arguments = sizes, (a, a_row, a_step), (b, b_step), (c, c_row), factors, wishes
         if rows >= {rows} and (rows != 8 or {rows} == 8):  # 6 and 2 would be slower than 4 and 4
             whole(*arguments)
             done = {rows}
@@ -56,16 +57,15 @@ def addresses(real: str, run: int) -> list[int]:
 
 
 @inline
-def multiply(
-    function: int, rows: int, depth: int, a: Any, b: Any, c: Any, factors: Any, ahead: Any
-) -> None:
-    """Set c = alpha·a·b + beta·c, for the `factors` (alpha, beta).
+def multiply(function: int, sizes: Any, a: Any, b: Any, c: Any, factors: Any, ahead: Any) -> None:
+    """Set c = alpha·a·b + beta·c, for `sizes` (rows, panels, depth) and `factors` (alpha, beta).
 
-    `a` is (address, row step, column step), and the others are (address, row step). Meanwhile the
-    cache lines that `ahead` walks through are fetched, one for each step of the sum.
+    `a` is (address, row step, column step), and the others are (address, row step). Each panel of
+    `b` goes on where the one before it ends. Meanwhile the cache lines that `ahead` walks through
+    are fetched, one for each row of `b`.
     """
     alpha, beta = float64_bits(factors[0]), float64_bits(factors[1])
-    call(function, (rows, depth, *a, *b, *c, alpha, beta, *ahead))
+    call(function, (*sizes, *a, *b, *c, alpha, beta, *ahead))
 
 
 @inline
@@ -75,41 +75,40 @@ def transpose(function: int, source: Any, target: Any, rows: int, columns: int) 
 
 
 def tile(real: Any, rows: int, run: int) -> Any:
-    """Make the instructions for a tile of so many rows."""
+    """Make the instructions that `multiply` runs on so many rows."""
 
-    def typed(typing: Any, depth: Any, a: Any, b: Any, c: Any, factors: Any, ahead: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            v = Vectors(builder, context.get_value_type(real), REGISTER)
-            a, b, c, (alpha, beta), ahead = (cgutils.unpack_tuple(builder, x) for x in args[1:])
-            offsets = range(0, run, REGISTER)
-            sums = {
-                (i, j): cgutils.alloca_once_value(builder, v.type(None))
-                for i in range(rows)
-                for j in offsets
-            }
-            with cgutils.for_range(builder, args[0]) as loop:
-                k = loop.index
-                v.prefetch(v.at(ahead[0], k, ahead[1]), cache=2)
-                ys = {j: v.load(v.at(v.at(b[0], k, b[1]), j)) for j in offsets}
-                for i in range(rows):
-                    x = v.broadcast(v.at(v.at(a[0], i, a[1]), k, a[2]))
-                    for j, y in ys.items():
-                        builder.store(v.fma(x, y, builder.load(sums[i, j])), sums[i, j])
-            with builder.if_else(builder.fcmp_ordered("==", beta, beta.type(0))) as branches:
-                for branch, adds in zip(branches, (False, True), strict=True):
-                    with branch:
-                        for (i, j), total in sums.items():
-                            place = v.at(v.at(c[0], i, c[1]), j)
-                            new = builder.fmul(v.splat(alpha), builder.load(total))
-                            v.store(
-                                v.fma(v.splat(beta), v.load(place), new) if adds else new, place
-                            )
-            return context.get_dummy_value()
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        v = Vectors(builder, context.get_value_type(real), REGISTER)
+        sizes, a, b, c, factors, ahead = (cgutils.unpack_tuple(builder, x) for x in args)
+        places = [(i, j) for i in range(rows) for j in range(0, run, REGISTER)]
+        with cgutils.for_range(builder, sizes[0]) as panel:
+            sums = {place: cgutils.alloca_once_value(builder, v.type(None)) for place in places}
+            first = builder.mul(panel.index, sizes[1])
+            with cgutils.for_range(builder, sizes[1]) as term:
+                row = builder.add(first, term.index)
+                v.prefetch(v.at(ahead[0], row, ahead[1]), cache=2)
+                ys = {j: v.load(v.at(v.at(b[0], row, b[1]), j)) for j in range(0, run, REGISTER)}
+                for i, j in places:
+                    x = v.broadcast(v.at(v.at(a[0], i, a[1]), term.index, a[2]))
+                    builder.store(v.fma(x, ys[j], builder.load(sums[i, j])), sums[i, j])
+            corner = v.at(c[0], panel.index, run)
+            _store(v, {v.at(v.at(corner, i, c[1]), j): sums[i, j] for i, j in places}, *factors)
+        return context.get_dummy_value()
 
-        pair = types.UniTuple(int64, 2)
-        return types.void(int64, types.UniTuple(int64, 3), pair, pair, factors, pair), emit
+    pair, triple = types.UniTuple(int64, 2), types.UniTuple(int64, 3)
+    signature = types.void(pair, triple, pair, pair, types.UniTuple(real, 2), pair)
+    return intrinsic(lambda typing, sizes, a, b, c, factors, ahead: (signature, emit))
 
-    return intrinsic(typed)
+
+def _store(v: Vectors, sums: dict[Any, Any], alpha: Any, beta: Any) -> None:
+    """Write alpha·sum + beta·c at each address. With beta = 0, what was there is never read."""
+    builder = v.builder
+    with builder.if_else(builder.fcmp_ordered("==", beta, beta.type(0))) as branches:
+        for branch, adds in zip(branches, (False, True), strict=True):
+            with branch:
+                for place, total in sums.items():
+                    new = builder.fmul(v.splat(alpha), builder.load(total))
+                    v.store(v.fma(v.splat(beta), v.load(place), new) if adds else new, place)
 
 
 @inline

@@ -143,7 +143,7 @@ def _convolve_panel(n: Words, own: int, count: int, v: int, panel: int) -> None:
         for k in range(n.points):
             a = v + (chunk * n.points + k) * _v_step(n), _v_row(n), int64(4)
             b, c, ahead = (u + k * u_step, run), (m + k * m_step, run), (u + (k + 1) * u_step, run)
-            multiply(n.multiply, count, _depth(n, chunk), a, b, c, factors, ahead)
+            multiply(n.multiply, (count, 1, _depth(n, chunk)), a, b, c, factors, ahead)
     bias = n.bias + panel * run if n.bias else own
     for t in range(count):
         table = own + n.at_places + 8 * n.results * t
@@ -170,7 +170,7 @@ def _correlate_panel(
         for k in range(n.points):
             a = v + (chunk * n.points + k) * _v_step(n), int64(4), _v_row(n)
             b, c, ahead = (d + k * d_step, run), (u + k * u_step, run), (a[0] + _v_step(n), a[2])
-            multiply(n.multiply, rows, count, a, b, c, factors, ahead)
+            multiply(n.multiply, (rows, 1, count), a, b, c, factors, ahead)
         if dw:
             for i in range(rows):
                 call(n.w_transform, (u + i * run, u_step, staged + i * n.taps * run, run, own, run))

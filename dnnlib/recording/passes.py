@@ -120,19 +120,20 @@ def elide_copies(
 
 def elide_moves(calls: Sequence[Call], keep: Iterable[Placeholder], aliases: Aliases) -> list[Call]:
     """Give the source of a `move` the memory of its target, for all its life."""
-    kept = {aliases.resolve(array).buffer for array in keep}
-    table: dict[Buffer, Lifetime] = defaultdict(Lifetime)
-
-    def is_elided(call: Call) -> bool:
-        source, target = map(aliases.resolve, call.arrays())
-        can_go = source.is_whole_temporary and source.buffer not in kept
-        if can_go := can_go and source.geometry == target.geometry:
-            aliases.merge(source, target, table)
-            kept.add(target.buffer)
-        return can_go
-
-    remaining = [call for call in calls if call.kernel is not move or not is_elided(call)]
-    return list(map(aliases.apply, remaining))
+    if not any(call.kernel is move for call in calls):
+        return list(calls)
+    table, kept = lifetimes(calls, map(aliases.resolve, keep)), []
+    for position, call in enumerate(calls):
+        if call.kernel is move:
+            source, target = map(aliases.resolve, call.arrays())
+            life, can_go = table[source.buffer], source.is_whole_temporary
+            is_settled = life.writes and life.writes[-1] < position and life.last < len(calls)
+            if can_go and is_settled and source.geometry == target.geometry:
+                aliases.merge(source, target, table)
+                table[target.buffer].last = len(calls)  # so that it does not go on from there
+                continue
+        kept.append(call)
+    return list(map(aliases.apply, kept))
 
 
 def is_copy(call: Call) -> bool:

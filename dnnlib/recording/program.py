@@ -37,8 +37,8 @@ class Plan:
         calls = passes.elide_copies(calls, keep, aliases)
         calls = fuse_entrywise(calls, map(aliases.resolve, keep))
         calls = fuse_updates(calls, map(aliases.resolve, keep))
-        calls = passes.overwrite_dead_operands(calls, keep, aliases)
-        self.calls = passes.elide_moves(calls, keep, aliases)
+        calls = passes.elide_moves(calls, keep, aliases)
+        self.calls = passes.overwrite_dead_operands(calls, keep, aliases)
 
         table = passes.lifetimes(self.calls, map(aliases.resolve, keep))
         for array in inputs:

@@ -3,5 +3,6 @@
 Reading order: `network` makes private copies of the layers and weights, which `passes` rewrite;
 `sweep` takes one mini-batch forward and backward through them; `step` records that and replays it,
 after `feed` has brought in the data; `tally` sums what it reports, and `diagnosis` tells why it has
-failed; `session` runs the steps of one model, which change its `state`.
+failed; `session` runs the steps of one model, which change its `state`; `buckets` divide the update
+of replicated weights.
 """

@@ -3,7 +3,8 @@
 Reading order: `loops` plans a loop nest, `codegen` writes its source, `scalar` holds what that
 source calls, `compiler` caches the machine code, and `team` runs it on the rank's threads.
 `vecmath` has the float32 polynomials. `slices` runs the hand-written `softmax` and `layer_norm`,
-and `attention` has a loop of its own. `gemm` calls the BLAS, or `panels` with its `microkernel`.
+and `attention` has a loop of its own. `gemm` calls the BLAS, or `panels` with its `microkernel`, or
+`thin` with its `tiles`. `convolution` plans for the loops of `winograd`, which apply `transforms`.
 """
 
 from __future__ import annotations

@@ -228,6 +228,7 @@ class Layer(Node):
         if not (same_axes(rows, weights.shape.rows) and same_axes(cols, weights.shape.cols)):
             self.object_to(weights.misfit(shape))
         weights.trainable &= trainable and not self.freeze
+        weights.is_parameter &= trainable
         self.proxies.append(WeightsProxy(weights, shape, dist, self.dtype, self.dist[1]))
         return self.proxies[-1]
 

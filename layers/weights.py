@@ -85,6 +85,9 @@ class Weights:
 
     global_count = _counter
 
+    is_parameter = True
+    """False for weights that no optimizer could train, such as running statistics."""
+
     gathers_factors = False
     """Whether a product over all ranks' samples may stay in its factors too."""
 

@@ -63,9 +63,10 @@ class Operator(Declared):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.type = vars(cls).get("type", cls.__name__)
-        if vars(cls).keys() & {"forward", "backward", "fp_compute", "bp_compute"}:
-            # An inherited one would be of another function.
-            cls.backward_from_output = vars(cls).get("backward_from_output")
+        # One that is inherited from beyond an overriding method would be of another function.
+        methods = {"forward", "backward", "fp_compute", "bp_compute", "backward_from_output"}
+        nearest = next(vars(base) for base in cls.__mro__ if methods & vars(base).keys())
+        cls.backward_from_output = nearest.get("backward_from_output")
         # A user's class does not displace a built-in one, whose stored forms must keep working.
         known = cls.registry.get(cls.__name__)
         if hasattr(cls, "forward") and (known is None or not known._is_built_in()):

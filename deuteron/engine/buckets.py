@@ -218,13 +218,13 @@ class Buckets:
 
 
 def _grouped(network: Network) -> list[list[Weights]]:
-    """Small weights that are never trained, such as running statistics, are in no bucket."""
+    """Small running statistics are in no bucket. Frozen weights are, so freezing moves nothing."""
     groups: dict[Any, list[Weights]] = defaultdict(list)
     filled = Counter[Any]()
     for weights in (w for w in network.weights if _is_replicated(w, network.grid)):
         if _size(weights) >= _LARGE:
             groups[weights].append(weights)
-        elif weights.trainable:
+        elif weights.is_parameter:
             groups[weights.dtype, filled[weights.dtype] // _FULL].append(weights)
             filled[weights.dtype] += _size(weights)
     return list(groups.values())

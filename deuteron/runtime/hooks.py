@@ -40,8 +40,14 @@ def recorded_hooks(callbacks: Sequence[Any]) -> Hooks:
         return tuple(getattr(c, hook) for c in callbacks if getattr(type(c), hook) is not default)
 
     backward = overriding("on_backward_prop_end")
-    take_shares = all(hook.__self__.takes_shares for hook in backward)
+    take_shares = all(_takes_shares(type(hook.__self__)) for hook in backward)
     return Hooks(overriding("on_forward_prop_end"), backward, take_shares)
+
+
+def _takes_shares(kind: type) -> bool:
+    """Ask the class that defines the hook, since a subclass's own hook may need more."""
+    defining = next(vars(base) for base in kind.__mro__ if "on_backward_prop_end" in vars(base))
+    return bool(defining.get("takes_shares"))
 
 
 def is_recorded(callback: BaseCallback) -> bool:

@@ -4,7 +4,8 @@ A BLAS packs both operands before it multiplies. With few samples, packing the w
 long as using them. Here only the small operand is packed, and the large one streams past it once:
 
 - `stream_a` takes a few rows of a large A at a time, along the whole of a small B;
-- `stream_b` takes a few rows of a large B at a time, from left to right, for all of a small A.
+- `stream_b` takes a few rows of a large B at a time, from left to right, for all of a small A;
+- `stream_to_map` makes a few rows of a large C at a time, and hands them to an entry-wise map.
 """
 
 from __future__ import annotations
@@ -51,6 +52,8 @@ def prepare_with_map(
 ) -> Task | None:
     """Prepare a product of few terms, whose rows go to a map as they are made, and not to `c`."""
     if c.dtype not in BLAS_TYPES or row_major_product(a, b, c) is None or REGISTER != 32:
+        return None
+    if c.itemsize not in a.strides or c.itemsize not in b.strides:  # a vector with a stride
         return None
     precision = working_precision([*operands, *outputs])
     if (found := loops.planned(formula, operands, outputs, None, c.shape, precision)) is None:
@@ -271,10 +274,8 @@ def _copy(words: Any, zero: Any, source: Any, target: Any, rows: int, columns: i
 
 @outlined
 def _store(words: Any, zero: Any, sums: Any, c: Any, rows: int, columns: int) -> None:
-    alpha, beta = (
-        like(zero, scalar.as_float(words[_ALPHA])),
-        like(zero, scalar.as_float(words[_BETA])),
-    )
+    alpha = like(zero, scalar.as_float(words[_ALPHA]))
+    beta = like(zero, scalar.as_float(words[_BETA]))
     if alpha == 1 and beta == 0 and c[1] == size_of(zero):
         transpose(words[_TRANSPOSE], (sums[0], sums[1]), (c[0], c[2]), rows, columns)
         return

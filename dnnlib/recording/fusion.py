@@ -59,7 +59,11 @@ def fuse_updates(calls: Sequence[Call], keep: Iterable[Placeholder]) -> list[Cal
                 (alpha, beta, c.ndim) == (1, 0, 2)
                 and c.is_whole_temporary
                 and table[c.buffer].last == position
-                and all(x.geometry == c.geometry for x in call.arrays() if x.ndim)
+                and all(
+                    x.geometry == c.geometry
+                    for x in call.arrays()
+                    if x.ndim or x.buffer is c.buffer
+                )
                 and all(x.buffer.storage is not None for x in call.written())
                 and not any(x.overlaps(y) for x in call.written() for y in (a, b))
             ):

@@ -22,8 +22,8 @@ NODES = {
 }
 
 
-class Halve(lbann.Callback):
-    """A user's hook, which counts on whole gradients."""
+class Halve(lbann.CallbackCheckNaN):
+    """A user's hook, which counts on whole gradients, although the one it replaces does not."""
 
     def on_backward_prop_end(self, sweep):
         for weights, gradient in sweep.gradients.items():
@@ -139,9 +139,13 @@ def test_whatever_sets_weights_reaches_all_ranks(shares, monkeypatch, tmp_path):
         assert_array_equal(model.get_weights()["tied"], np.eye(256))
         losses = [m.train_step(batch(4)) for m in (model, twin, loaded)]
         assert losses[1] == losses[2]
-        for name in "first", "last":  # the first edit keeps the buckets, and the second does not
-            next(x for x in model.layers if x.name == name).freeze = True
+        last = next(x for x in model.layers if x.name == "last")
+        for name, value in ("freeze", True), ("freeze", False), ("data_layout", "model_parallel"):
+            before = model.session.machinery.buckets
+            setattr(last, name, value)
             losses.append(model.train_step(batch(4)))
+            stays = model.session.machinery.buckets.shares_memory_with(before)
+            assert stays == (name == "freeze" or comm.size == 1)
         return losses, list(model.get_weights().values())
 
     (expected,) = simulate(1, work)

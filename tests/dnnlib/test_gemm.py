@@ -72,6 +72,17 @@ def test_a_gradient_is_applied_while_it_is_made(backend, rng, dtype, tolerance, 
     assert_allclose(w, expected, atol=tolerance)
 
 
+def test_a_gradient_from_strided_vectors_or_with_a_view_of_itself(rng):
+    x, y = rng.random((64, 3), np.float32), rng.random((3, 64), np.float32)
+    for a, b, is_viewed in (x[:, :1], y[:1], False), (x[:, 0, None], y[:1], False), (x, y, True):
+        w = np.zeros((64, 64), np.float32)
+        with Recording() as recording:
+            dnnlib.gemm(1, a, b, 0, g := dnnlib.empty(w.shape, w.dtype, "C"))
+            dnnlib.entrywise(np.multiply, g, g[5, 5, ...] if is_viewed else 1, out=w)
+        Program(Plan(recording))()
+        assert_allclose(w, a @ b * ((a @ b)[5, 5] if is_viewed else 1), rtol=1e-5)
+
+
 def test_a_large_product_keeps_an_infinity_to_its_own_column(backend, rng):
     a, b = (rng.random(shape, np.float32) + 1 for shape in [(1021, 300), (300, 256)])
     b[7, 5], c = np.inf, np.empty((1021, 256), np.float32, "F")

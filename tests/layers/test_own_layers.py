@@ -5,6 +5,7 @@ import pytest
 
 import deuteron as lbann
 from distmat import entrywise_map, partial_sums, simulate
+from dnnlib import fn
 
 
 class Gain(lbann.Layer):
@@ -68,3 +69,24 @@ def test_a_slip_is_refused_on_all_ranks(slip, complaint, reference_backend):
 def test_only_a_layer_that_is_set_up_has_a_placement():
     with pytest.raises(ValueError, match="use explain"):
         Gain().placement()
+
+
+class Twice:
+    def forward(self, x):
+        return 2 * fn.tanh(x)
+
+    def backward(self, x, dy):
+        return 2 * dy * (1 - fn.tanh(x) ** 2)
+
+
+class MixedTanh(Twice, lbann.ops.Tanh):
+    pass
+
+
+@pytest.mark.parametrize(("operator", "factor"), [(lbann.ops.Tanh, 1), (MixedTanh, 2)])
+def test_only_the_inherited_function_differentiates_from_its_output(operator, factor):
+    w = lbann.WeightsLayer(dims=1, weights=lbann.Weights(lbann.ConstantInitializer(1), name="w"))
+    model = lbann.Model(objective_function=lbann.OperatorLayer(w, ops=[operator()]))
+    model.setup(1, backend="numpy")
+    assert model.gradients({})[1]["w"] == pytest.approx(factor / np.cosh(1) ** 2)
+    assert (operator.backward_from_output is None) == (operator is MixedTanh)

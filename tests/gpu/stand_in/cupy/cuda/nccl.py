@@ -61,7 +61,9 @@ class NcclCommunicator:
     @_noted
     def allGather(self, sendbuf, recvbuf, count, datatype, stream):
         recv = _array(recvbuf, count * self._comm.size, datatype)
-        return self._comm.Iallgather(_array(sendbuf, count, datatype), recv)
+        send = _array(sendbuf, count, datatype)
+        in_place = sendbuf == recvbuf + self._comm.rank * send.nbytes  # as NCCL defines it
+        return self._comm.Iallgather(MPI.IN_PLACE if in_place else send, recv)
 
     @_noted
     def broadcast(self, sendbuff, recvbuff, count, datatype, root, stream):

@@ -12,10 +12,13 @@ EPOCHS = 20  # the default of `deuteron train`
 
 
 def remove_guards():
+    from deuteron.engine.step import Step
+
+    judge = Step._judge  # which also hands the loss over
     stand_ins = {
         "distmat.comm.alarm.Alarm.watch": lambda *_: None,
         "distmat.comm.communicator.Communicator.agree": lambda *_: True,
-        "deuteron.engine.step.Step._judge": lambda *_: None,
+        "deuteron.engine.step.Step._judge": lambda step, totals, _: judge(step, totals, 0),
         "deuteron.runtime.intake.digest_of_bytes": lambda *_: 0,
         "deuteron.runtime.watch.Watch.is_unchanged": lambda _: True,
         "deuteron.data.split.Split.require_same": lambda *_: None,

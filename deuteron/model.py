@@ -158,6 +158,24 @@ class Model(BaseModel):
         """Write `get_weights()` as one safetensors file, which PyTorch can load."""
         checkpoint.export_weights(self, Path(file))
 
+    @locked
+    def export_onnx(
+        self, file: str | os.PathLike[str], outputs: str | Iterable[str] | None = None
+    ) -> None:
+        """Write the model in evaluation mode as an ONNX file, for any batch size.
+
+        Its inputs are named after the fields, and its `outputs` after their layers.
+        """
+        from deuteron.storage.onnx import export_onnx
+
+        export_onnx(self, Path(file), outputs)
+
+    def summary(self) -> None:
+        """Print each layer's shape, weights and layout."""
+        from deuteron.explanation.summary import print_summary
+
+        print_summary(self)
+
     def stored_graph(self) -> bytes:
         from deuteron.proto.writing import checkpoint_text
 

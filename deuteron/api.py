@@ -17,6 +17,7 @@ from deuteron.optimizers import (
     SGD,
     AdaGrad,
     Adam,
+    AdamW,
     HypergradientAdam,
     NoOptimizer,
     Optimizer,

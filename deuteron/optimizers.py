@@ -104,12 +104,36 @@ class Adam(Optimizer):
         return rate * correction, rate * self.adamw_weight_decay
 
     def update(self, w: Any, g: Any, m: Any, v: Any, rate: Any, decay: Any) -> Any:
-        m = _flushed(self.beta1 * m + (1 - self.beta1) * g)
-        v = self.beta2 * v + (1 - self.beta2) * g * g
-        change = rate * m / (fn.sqrt(v) + self.eps)
-        # The loop is bound by the length of this chain, so it has no step that would do nothing.
-        change = change if self.eps >= _TINY else fn.where(m == 0, 0.0, change)
-        return w - (change + decay * w if self.adamw_weight_decay else change), m, _flushed(v)
+        change, m, v = _adam_step(self, g, m, v, rate, self.eps)
+        return w - (change + decay * w if self.adamw_weight_decay else change), m, v
+
+
+class AdamW(Optimizer):
+    """PyTorch's AdamW, with its defaults: Adam, and a `weight_decay` λ apart from the gradient.
+
+    m and v are Adam's moments. With m̂ = m / (1 − β₁ᵗ) and v̂ = v / (1 − β₂ᵗ), a step is
+
+    w ← w − η·m̂ / (√v̂ + ε) − η·λ·w
+    """
+
+    learn_rate: float = 1e-3
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("moment1", "moment2")
+
+    def scalars(self, step: int, rate: float) -> tuple[float, ...]:
+        """Fold the corrections into η and ε, so that the loop is as short as Adam's."""
+        root = math.sqrt(1 - self.beta2**step)
+        return rate * root / (1 - self.beta1**step), rate * self.weight_decay, root * self.eps
+
+    def update(self, w: Any, g: Any, m: Any, v: Any, rate: Any, decay: Any, eps: Any) -> Any:
+        change, m, v = _adam_step(self, g, m, v, rate, eps)
+        return w - (change + decay * w), m, v
 
 
 class AdaGrad(Optimizer):
@@ -200,6 +224,15 @@ def new_moment(name: str, values: DistArray) -> DistArray:
     )
     entrywise_map(lambda: 0, out=moment)
     return moment
+
+
+def _adam_step(adam: Adam | AdamW, g: Any, m: Any, v: Any, rate: Any, eps: Any) -> Any:
+    """Return rate·m / (√v + eps) for the new moments, and then those."""
+    m = _flushed(adam.beta1 * m + (1 - adam.beta1) * g)
+    v = adam.beta2 * v + (1 - adam.beta2) * g * g
+    change = rate * m / (fn.sqrt(v) + eps)
+    # The loop is bound by the length of this chain, so it has no step that would do nothing.
+    return change if adam.eps >= _TINY else fn.where(m == 0, 0.0, change), m, _flushed(v)
 
 
 def _flushed(average: Any) -> Any:

@@ -19,7 +19,7 @@ from operators.proto import operator_message
 OPTIMIZERS = Family(
     optimizers.Optimizer,
     exported(optimizers.Optimizer, vars(optimizers)),
-    irregular={"AdaGrad": "adagrad", "RMSprop": "rmsprop"},
+    irregular={"AdaGrad": "adagrad", "AdamW": "adamw", "RMSprop": "rmsprop"},
 )
 CALLBACKS = Family(
     callbacks.Callback,

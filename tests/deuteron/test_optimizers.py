@@ -21,6 +21,14 @@ def adam(w, gradients, rate=1e-3, b1=0.9, b2=0.999, eps=1e-8, decay=0.0):
     return w
 
 
+def adamw(w, gradients, rate=1e-3, b1=0.9, b2=0.999, eps=1e-8, decay=0.01):
+    m = v = 0
+    for t, g in enumerate(gradients, 1):
+        m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g**2
+        w = w * (1 - rate * decay) - rate * m / (1 - b1**t) / ((v / (1 - b2**t)) ** 0.5 + eps)
+    return w
+
+
 def rmsprop(w, gradients, rate, kept, added, eps=1e-8):
     cache = 0
     for g in gradients:
@@ -48,6 +56,8 @@ CASES = [
     (lbann.SGD(learn_rate=0.1, momentum=0.9), sgd, (0.1, 0.9)),
     (lbann.SGD(learn_rate=0.1, momentum=0.9, nesterov=True), sgd, (0.1, 0.9, True)),
     (lbann.Adam(), adam, ()),
+    (lbann.AdamW(), adamw, ()),
+    (lbann.AdamW(0.1, 0.5, 0.8, 0.3, weight_decay=0.2), adamw, (0.1, 0.5, 0.8, 0.3, 0.2)),
     (
         lbann.Adam(learn_rate=0.1, beta1=0, beta2=0.5, eps=0.3, adamw_weight_decay=0.2),
         adam,

@@ -48,11 +48,13 @@ from layers.loss.softmax_cross_entropy import SoftmaxCrossEntropy
 from layers.math.attention import Attention
 from layers.math.dft_abs import DFTAbs
 from layers.math.matmul import MatMul
+from layers.math.rotary import Rotary
 from layers.operator_layer import OperatorLayer
 from layers.pretrained import SafetensorsInitializer
 from layers.regularizers.batch_normalization import BatchNormalization, EntrywiseBatchNormalization
 from layers.regularizers.dropout import Dropout, SeluDropout
-from layers.regularizers.layer_norm import InstanceNorm, LayerNorm
+from layers.regularizers.group_norm import GroupNorm
+from layers.regularizers.layer_norm import InstanceNorm, LayerNorm, RMSNorm
 from layers.regularizers.layer_normalization import LayerNormalization
 from layers.regularizers.local_response_normalization import LocalResponseNormalization
 from layers.transform.indexing import Crop, Gather, OneHot, Scatter
@@ -119,6 +121,7 @@ __all__ = [
     "Gaussian",
     "GlorotNormalInitializer",
     "GlorotUniformInitializer",
+    "GroupNorm",
     "Hadamard",
     "HeNormalInitializer",
     "HeUniformInitializer",
@@ -150,9 +153,11 @@ __all__ = [
     "OperatorLayer",
     "Pooling",
     "PositionEmbedding",
+    "RMSNorm",
     "Reduction",
     "Relu",
     "Reshape",
+    "Rotary",
     "Rotation",
     "RowwiseWeightsNorms",
     "SafetensorsInitializer",

@@ -1,4 +1,4 @@
-"""Activation functions that are operators in LBANN. Relu and its kin are layers."""
+"""Activation functions. Relu and its kin are layers, as in LBANN."""
 
 from __future__ import annotations
 
@@ -27,6 +27,33 @@ class Gelu(Operator):
         r = 1 / (1 + e)
         bump = fn.where(e == 0, 0.0, e * r * r * x * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x))
         return dy * (fn.where(x < 0, e * r, r) + bump)
+
+
+class GeluErf(Operator):
+    """GELU in its exact form, PyTorch's default: x·Φ(x), where Φ(x) = (1 + erf(x/√2))/2."""
+
+    type = "exact gaussian error linear unit"
+
+    def forward(self, x: Expr) -> Expr:
+        return fn.where(x == -fn.inf, 0.0, x * _normal_cdf(x))
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        density = fn.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+        return dy * (_normal_cdf(x) + fn.where(density == 0, 0.0, x * density))
+
+
+class Silu(Operator):
+    """The sigmoid linear unit x·σ(x), also called swish."""
+
+    type = "sigmoid linear unit"
+
+    def forward(self, x: Expr) -> Expr:
+        return fn.where(x == -fn.inf, 0.0, x * fn.sigmoid(x))
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        e = fn.exp(-abs(x))
+        r = 1 / (1 + e)
+        return dy * (fn.where(x < 0, e * r, r) + fn.where(e == 0, 0.0, x * e * r * r))
 
 
 class Sigmoid(Operator):
@@ -103,6 +130,10 @@ class Clamp(Operator):
 
     def backward(self, x: Expr, dy: Expr) -> Expr:
         return fn.where((x > self.min) & (x < self.max), dy, 0.0)
+
+
+def _normal_cdf(x: Expr) -> Expr:
+    return 0.5 + 0.5 * fn.erf(x * math.sqrt(0.5))
 
 
 def softplus(x: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from dnnlib.core.placeholder import Array
 from dnnlib.cuda import launch, loops
 from dnnlib.cuda.launch import blocks_for, in_turn, pointer
 from dnnlib.expression import IDENTITY
-from dnnlib.kernels.attention import Options
+from dnnlib.kernels.attention import Options, group_size
 
 _MOST_THREADS, _MOST_TURNS = 512, 4
 _SUMMING_BLOCKS = 512  # each has a row of terms for the layer norm's dscale and dbias
@@ -95,39 +96,50 @@ def _on_slices(
 
 
 def attention_forward(
-    options: Options, q: Array, k: Array, v: Array, mask: Array, states: Array, y: Array
+    options: Options,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array,
+    states: Array,
+    y: Array,
+    bias: Array = None,
 ) -> Task | None:
-    return _attention("attention_forward", q.shape[1], options, mask, states, None, [q, k, v, y])
+    return _attention(
+        "attention_forward", q, options, [states, mask, bias, None, None], [q, k, v, y]
+    )
 
 
 def attention_backward(
     options: Options, q: Array, k: Array, v: Array, mask: Array, states: Array, **signals: Array
 ) -> Task | None:
     arrays = [q, k, v, *(signals[name] for name in ("dy", "dq", "dk", "dv"))]
-    shared = options, mask, states, empty((*q.shape[:3], 3), q.dtype, "C", "gpu"), arrays
-    first = _attention("attention_backward_queries", q.shape[1], *shared)
-    second = _attention("attention_backward_keys", k.shape[1], *shared)
+    statistics = empty((*q.shape[:3], 3), q.dtype, "C", "gpu")
+    shared = (
+        options,
+        [states, mask, signals.get("bias"), signals.get("dscores"), statistics],
+        arrays,
+    )
+    first = _attention("attention_backward_queries", q, *shared)
+    second = _attention("attention_backward_keys", k, *shared)
     return first and second and in_turn(first, second)
 
 
 def _attention(
-    name: str,
-    tokens: int,
-    options: Options,
-    mask: Array,
-    states: Array,
-    statistics: Array,
-    arrays: list[Array],
+    name: str, by_warp: Array, options: Options, optional: list[Array], arrays: list[Array]
 ) -> Task | None:
-    q, k, v, *_ = floats = arrays if mask is None else [*arrays, mask]
+    _, mask, bias, dscores, _ = optional
+    q, k, v, *_ = floats = [x for x in (*arrays, mask, bias, dscores) if x is not None]
     (samples, queries, heads, width), widest = q.shape, max(q.shape[3], v.shape[3])
-    blocks = blocks_for(32 * samples * heads * tokens)
+    blocks = blocks_for(32 * math.prod(by_warp.shape[:3]))
     is_plain = all(x.flags.c_contiguous and x.dtype == q.dtype for x in floats)
     if not is_plain or widest > _WIDEST_HEAD or not 0 < blocks <= launch.MOST_BLOCKS:
         return None
     words = [samples, heads, queries, k.shape[1], width, v.shape[3], options.causal]
-    words += [1 if mask is None else mask.shape[1], float(options.scale), float(options.keep_prob)]
-    words += map(pointer, everything := [states, mask, statistics, *arrays])
+    words += [k.shape[2], group_size(options, q, k), options.other_heads[0]]
+    words += [1 if mask is None else mask.shape[1], *((1, 1) if bias is None else bias.shape[1:3])]
+    words += [float(options.scale), float(options.keep_prob)]
+    words += map(pointer, everything := [*optional, *arrays])
     body = f"{name}<{CUDA_TYPES[q.dtype]}, {blocks_for(widest, 32)}>(w);"
     return launch.task(name, body, words, blocks, everything, files=("attention.cu",))
 

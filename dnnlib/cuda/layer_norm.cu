@@ -25,20 +25,21 @@ template <class S> INLINE void layer_norm_forward(const word* w) {
   T *scale = slice_of<T>(w, 1, 0), *bias = slice_of<T>(w, 2, 0);
   for (word slice = blockIdx.x; slice < w[0]; slice += gridDim.x) {
     const typename S::Held x(slice_of<T>(w, 0, slice), length);
+    double* centre = slice_of<double>(w, 4, slice);
     T origin = 0, first = 0, second = 0;
     S::each(length, [&](int turn, int place) {
       auto own = x(turn, place);
       FOR_PACK(e) origin += own.at[e];
     });
-    origin = S::reduce(origin, Sum()) / length;
+    origin = centre ? S::reduce(origin, Sum()) / length : 0;
     S::each(length, [&](int turn, int place) {
       auto own = x(turn, place);
       FOR_PACK(e) first += own.at[e] - origin, second += (own.at[e] - origin) * (own.at[e] - origin);
     });
-    const double shift = double(S::reduce(first, Sum())) / length, mean = origin + shift;
+    const double shift = centre ? double(S::reduce(first, Sum())) / length : 0, mean = origin + shift;
     const double variance = Max()(double(S::reduce(second, Sum())) / length - shift * shift, 0.0);
-    if (threadIdx.x == 0)
-      *slice_of<double>(w, 4, slice) = mean, *slice_of<double>(w, 5, slice) = variance;
+    if (threadIdx.x == 0) *slice_of<double>(w, 5, slice) = variance;
+    if (threadIdx.x == 0 && centre) *centre = mean;
     const Normalizer<T> normalized(mean, variance, as_float(w[21]));
     T* y = slice_of<T>(w, 3, slice);
     S::each(length, [&](int turn, int place) {
@@ -72,8 +73,8 @@ template <class S> INLINE void layer_norm_backward(const word* w) {
   Terms<S> dscale(slice_of<T>(w, 6, 0), length), dbias(slice_of<T>(w, 7, 0), length);
   for (word slice = blockIdx.x; slice < w[0]; slice += gridDim.x) {
     const typename S::Held x(slice_of<T>(w, 0, slice), length), dy(slice_of<T>(w, 1, slice), length);
-    const double mean = *slice_of<double>(w, 3, slice), variance = *slice_of<double>(w, 4, slice);
-    const Normalizer<T> normalized(mean, variance, as_float(w[27]));
+    const double *centre = slice_of<double>(w, 3, slice), variance = *slice_of<double>(w, 4, slice);
+    const Normalizer<T> normalized(centre ? *centre : 0, variance, as_float(w[27]));
     T total = 0, along = 0;
     S::each(length, [&](int turn, int place) {
       auto own = x(turn, place), signal = dy(turn, place), a = pack_or<S>(scale, place, T(1));
@@ -84,7 +85,7 @@ template <class S> INLINE void layer_norm_backward(const word* w) {
         if (dbias.row) dbias.at(turn, place).at[e] += signal.at[e];
       }
     });
-    total = S::reduce(total, Sum()) / length, along = S::reduce(along, Sum()) / length;
+    total = centre ? S::reduce(total, Sum()) / length : 0, along = S::reduce(along, Sum()) / length;
     T* dx = slice_of<T>(w, 5, slice);
     S::each(length, [&](int turn, int place) {
       auto own = x(turn, place), signal = dy(turn, place), a = pack_or<S>(scale, place, T(1));

@@ -1,6 +1,6 @@
 """Scaled dot-product attention, a tile of queries at a time. For each sample and head:
 
-    P = softmax(scale·q·kᵀ) over the keys that a query may see,    y = (P ∘ M)·v
+    P = softmax(scale·q·kᵀ + bias) over the keys that a query may see,    y = (P ∘ M)·v
 
 M is 1/keep_prob where dropout keeps an entry, and else 0. A query that may see no key gives zeros.
 Backprop computes each tile of P again, so that no more than a tile is ever stored:
@@ -9,11 +9,16 @@ Backprop computes each tile of P again, so that no more than a tile is ever stor
     dq = scale·dS·k,    dk = scale·dSᵀ·q
 
 Arrays are (samples, tokens, heads, features). `mask` is None, or (samples, queries or 1, keys) and
-positive where a key may be seen. `states` is None, or (samples, heads) of `random_states`.
+positive where a key may be seen. `states` is None, or (samples, heads) of `random_states`. `bias`
+is None, or (samples, heads or 1, queries or 1, keys). If given, `dscores` gets all of dS.
+
+k and v may have fewer heads than q. Each then serves a group of consecutive query heads, and its
+gradient is the sum over those.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,6 +43,10 @@ class Options(NamedTuple):
     scale: float
     causal: bool
     keep_prob: float
+    other_heads: tuple[int, int] = (
+        0,
+        0,
+    )  # query heads that other ranks have: before q's, and after
 
 
 def random_states(key: tuple[Any, ...], samples: Array, heads: Array) -> Array:
@@ -47,20 +56,32 @@ def random_states(key: tuple[Any, ...], samples: Array, heads: Array) -> Array:
     return states
 
 
+def group_size(options: Options, q: Array, k: Array) -> int:
+    """The number of query heads that share a key head."""
+    return int((q.shape[2] + sum(options.other_heads)) // k.shape[2])
+
+
 def _flops(products: int, options: Options, q: Array, k: Array, **_: Any) -> int:
-    keys = min((k.shape[1] + TILE) // 2, k.shape[1]) if options.causal else k.shape[1]
+    keys = min((q.shape[1] + TILE) // 2, k.shape[1]) if options.causal else k.shape[1]
     return int(2 * products * q.size * keys)
 
 
 @kernel(writes="y", flops=partial(_flops, 2))
 def attention_forward_kernel(
-    options: Options, q: Array, k: Array, v: Array, mask: Array, states: Array, y: Array
+    options: Options,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array,
+    states: Array,
+    y: Array,
+    bias: Array = None,
 ) -> None:
-    for sample, rows, keys, p, kept in _tiles(options, q, k, mask, states):
-        _by_head(y, sample, rows)[...] = (p * kept) @ _by_head(v, sample, keys)
+    for queries, keys, p, kept in _tiles(options, q, k, mask, states, bias):
+        _by_head(y, queries)[...] = (p * kept) @ v[keys]
 
 
-@kernel(writes="dq dk dv", flops=partial(_flops, 5))
+@kernel(writes="dq dk dv dscores", flops=partial(_flops, 5))
 def attention_backward_kernel(
     options: Options,
     q: Array,
@@ -72,42 +93,61 @@ def attention_backward_kernel(
     dq: Array,
     dk: Array,
     dv: Array,
+    bias: Array = None,
+    dscores: Array = None,
 ) -> None:
     dk[...], dv[...] = 0, 0
-    for sample, rows, keys, p, kept in _tiles(options, q, k, mask, states):
-        signal = _by_head(dy, sample, rows)
-        g = (signal @ _by_head(v, sample, keys).swapaxes(1, 2)) * kept
-        ds = options.scale * p * (g - (p * g).sum(axis=-1, keepdims=True))
-        _by_head(dq, sample, rows)[...] = ds @ _by_head(k, sample, keys)
-        _by_head(dk, sample, keys)[...] += ds.swapaxes(1, 2) @ _by_head(q, sample, rows)
-        _by_head(dv, sample, keys)[...] += (p * kept).swapaxes(1, 2) @ signal
+    if dscores is not None:
+        dscores[...] = 0
+    for queries, keys, p, kept in _tiles(options, q, k, mask, states, bias):
+        signal = _by_head(dy, queries)
+        g = (signal @ v[keys].T) * kept
+        ds = p * (g - (p * g).sum(axis=-1, keepdims=True))
+        _by_head(dq, queries)[...] = options.scale * (ds @ k[keys])
+        dk[keys] += options.scale * (ds.swapaxes(1, 2) @ _by_head(q, queries)).sum(axis=0)
+        dv[keys] += ((p * kept).swapaxes(1, 2) @ signal).sum(axis=0)
+        if dscores is not None:
+            _of_scores(dscores, queries, keys)[...] = ds
 
 
 def _tiles(
-    options: Options, q: Array, k: Array, mask: Array, states: Array
-) -> Iterator[tuple[int, slice, slice, Array, Any]]:
-    """Yield a sample, some queries, the keys that they might see, and P and M for all heads."""
-    for sample in range(len(q)):
-        for first in range(0, q.shape[1], TILE):
-            rows = slice(first, min(first + TILE, q.shape[1]))
-            keys = slice(0, rows.stop if options.causal else k.shape[1])
-            i, j = np.arange(first, rows.stop, like=q)[:, None], np.arange(keys.stop, like=q)
-            with np.errstate(all="ignore"):
-                scaled = options.scale * _by_head(q, sample, rows)
-                p = scaled @ _by_head(k, sample, keys).swapaxes(1, 2)
-                if options.causal:
-                    p = np.where(j <= i, p, -np.inf)
-                if mask is not None:
-                    seen = mask[sample, rows if mask.shape[1] > 1 else slice(None), keys] > 0
-                    p = np.where(seen, p, -np.inf)
-                softmax_forward_kernel.definition(1.0, p, 0.0, p, "accurate")
-                kept: Any = 1
-                if states is not None:
-                    bits = mix(mix(states[sample, :, None, None], i), j).astype(np.uint64)
-                    is_kept = bits >> (64 - RANDOM_BITS) < options.keep_prob * 2**RANDOM_BITS
-                    kept = is_kept.astype(p.dtype) / options.keep_prob
-                yield sample, rows, keys, p, kept
+    options: Options, q: Array, k: Array, mask: Array, states: Array, bias: Array
+) -> Iterator[tuple[Any, Any, Array, Any]]:
+    """Yield the indices of some queries of one group, those of the keys in sight, and P and M."""
+    group, before = group_size(options, q, k), options.other_heads[0]
+    tiles = itertools.product(range(len(q)), range(k.shape[2]), range(0, q.shape[1], TILE))
+    for sample, key_head, first in tiles:
+        heads = slice(
+            *(min(max(n * group - before, 0), q.shape[2]) for n in (key_head, key_head + 1))
+        )
+        if heads.start == heads.stop:
+            continue
+        stop = min(first + TILE, q.shape[1])
+        seen = min(stop, k.shape[1]) if options.causal else k.shape[1]
+        queries, keys = (sample, slice(first, stop), heads), (sample, slice(seen), key_head)
+        i, j = np.arange(first, stop, like=q)[:, None], np.arange(seen, like=q)
+        with np.errstate(all="ignore"):
+            p = (options.scale * _by_head(q, queries)) @ k[keys].T
+            if bias is not None:
+                p += _of_scores(bias, queries, keys)
+            if options.causal:
+                p = np.where(j <= i, p, -np.inf)
+            if mask is not None:
+                p = np.where(_of_scores(mask[:, None], queries, keys) > 0, p, -np.inf)
+            softmax_forward_kernel.definition(1.0, p, 0.0, p, "accurate")
+            kept: Any = 1
+            if states is not None:
+                bits = mix(mix(states[sample, heads, None, None], i), j).astype(np.uint64)
+                is_kept = bits >> (64 - RANDOM_BITS) < options.keep_prob * 2**RANDOM_BITS
+                kept = is_kept.astype(p.dtype) / options.keep_prob
+            yield queries, keys, p, kept
 
 
-def _by_head(x: Array, sample: int, tokens: slice) -> Array:
-    return x[sample, tokens].swapaxes(0, 1)
+def _by_head(x: Array, queries: Any) -> Array:
+    return x[queries].swapaxes(0, 1)
+
+
+def _of_scores(x: Array, queries: Any, keys: Any) -> Array:
+    """A tile's part of an array of (samples, heads or 1, queries or 1, keys)."""
+    (sample, rows, heads), whole = queries, slice(None)
+    return x[sample, heads if x.shape[1] > 1 else whole, rows if x.shape[2] > 1 else whole, keys[1]]

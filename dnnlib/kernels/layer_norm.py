@@ -2,6 +2,8 @@
 
 Arrays are (outer, inner, length). `mean` and `variance` are float64 of length 1. `scale`, `bias`
 and their gradients are (1, 1, length), or None. No output overlaps another array.
+
+If `mean` is None, it is taken to be the constant 0. That is RMS normalization.
 """
 
 from __future__ import annotations
@@ -18,9 +20,11 @@ def layer_norm_forward_kernel(
 ) -> None:
     """Compute y = x̂·scale + bias, where x̂ = (x − mean) / √(variance + ε)."""
     with np.errstate(all="ignore"):
-        mean[...] = x.mean(axis=-1, dtype=np.float64, keepdims=True)
-        variance[...] = ((x - mean) ** 2).mean(axis=-1, keepdims=True)
-        result = (x - mean) / np.sqrt(variance + epsilon)
+        if mean is not None:
+            mean[...] = x.mean(axis=-1, dtype=np.float64, keepdims=True)
+        deviation = x.astype(np.float64) if mean is None else x - mean
+        variance[...] = (deviation**2).mean(axis=-1, keepdims=True)
+        result = deviation / np.sqrt(variance + epsilon)
         result = result if scale is None else result * scale
         y[...] = result if bias is None else result + bias
 
@@ -40,10 +44,12 @@ def layer_norm_backward_kernel(
     """Compute dx = (h − mean(h) − x̂·mean(h·x̂)) / √(variance + ε), where h = dy·scale."""
     with np.errstate(all="ignore"):
         t = 1 / np.sqrt(variance + epsilon)
-        normalized, h = (x - mean) * t, dy if scale is None else dy * scale
+        normalized = (x if mean is None else x - mean) * t
+        h = dy if scale is None else dy * scale
         if dscale is not None:
             dscale[...] = (dy * normalized).sum(axis=(0, 1))
         if dbias is not None:
             dbias[...] = dy.sum(axis=(0, 1))
         along = (h * normalized).mean(axis=-1, keepdims=True)
-        dx[...] = t * (h - h.mean(axis=-1, keepdims=True) - normalized * along)
+        shift = 0 if mean is None else h.mean(axis=-1, keepdims=True)
+        dx[...] = t * (h - shift - normalized * along)

@@ -27,14 +27,25 @@ _TILES, _STATES, _MASK, _Q, _K, _V, _Y, _DQ, _DK, _DV = range(12, 52, 4)
 
 
 def prepare_forward(
-    options: Options, q: Array, k: Array, v: Array, mask: Array, states: Array, y: Array
+    options: Options,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array,
+    states: Array,
+    y: Array,
+    bias: Array = None,
 ) -> Task | None:
+    if bias is not None:
+        return None
     return _task("forward", options, mask, states, [q, k, v, y])
 
 
 def prepare_backward(
     options: Options, q: Array, k: Array, v: Array, mask: Array, states: Array, **signals: Array
 ) -> Task | None:
+    if signals.get("bias") is not None:
+        return None
     arrays = [q, k, v, *(signals[name] for name in ("dy", "dq", "dk", "dv"))]
     return _task("backward", options, mask, states, arrays)
 
@@ -45,6 +56,12 @@ def _task(
     (q, k, v, *_), blas = arrays, cblas_gemm(arrays[0].dtype)
     floats = arrays if mask is None else [*arrays, mask]
     if blas is None or not all(x.flags.c_contiguous and x.dtype == q.dtype for x in floats):
+        return None
+    if (
+        q.shape[2] != k.shape[2]
+        or any(options.other_heads)
+        or (options.causal and q.shape[1] != k.shape[1])
+    ):
         return None
     (samples, queries, heads, width), keys = q.shape, k.shape[1]
     tiles = empty((num_threads(), 2, TILE * keys), q.dtype, "C")

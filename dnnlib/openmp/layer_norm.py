@@ -45,15 +45,18 @@ def prepare_backward(
 
 
 @inline
-def _coefficients(model: Any, mean: float, variance: float, epsilon: float) -> tuple[Any, Any, Any]:
+def _coefficients(model: Any, mean: Any, variance: Any, epsilon: float) -> tuple[Any, Any, Any]:
     """Split x̂ into (x − high)·t + low, since one float32 would round a large mean too much."""
-    high, t = like(model, mean), 1 / math.sqrt(variance + epsilon)
-    return high, like(model, t), like(model, (high - mean) * t)
+    t = 1 / math.sqrt(variance[0] + epsilon)
+    if mean is None:
+        return like(model, 0), like(model, t), like(model, 0)
+    high = like(model, mean[0])
+    return high, like(model, t), like(model, (high - mean[0]) * t)
 
 
 @inline
 def _moments(n: int, x: Any, origin: Any, y: Any) -> tuple[float, float]:
-    """The mean less `origin`, and the variance, summed in the type of `origin`."""
+    """The means of x − origin and of its square, summed in the type of `origin`."""
     first = second = 0.0
     for start in range(0, n, SHORT_SUM):
         plain = squares = like(origin, 0)
@@ -62,7 +65,7 @@ def _moments(n: int, x: Any, origin: Any, y: Any) -> tuple[float, float]:
             d = x[k] - origin
             plain, squares = accumulate(plain, d), accumulate(squares, d * d)
         first, second = first + plain, second + squares
-    return first / n, abs(second / n - (first / n) ** 2)
+    return first / n, second / n
 
 
 @inline
@@ -70,12 +73,17 @@ def forward(
     n: int, x: Any, scale: Any, bias: Any, y: Any, mean: Any, variance: Any, epsilon: float
 ) -> None:
     # Moments about an entry cancel only as far as that entry is an outlier. Then they are taken
-    # again in float64.
-    offset, spread = _moments(n, x, x[0], y)
-    if not max(offset * offset / 6, 1e-30) < spread < math.inf:
-        offset, spread = _moments(n, x, float64(x[0]), y)
-    mean[0], variance[0] = x[0] + offset, spread
-    high, t, low = _coefficients(x[0], mean[0], variance[0], epsilon)
+    # again in float64, as they are if the squares overflow or vanish.
+    if mean is None:
+        variance[0] = _moments(n, x, like(x[0], 0), y)[1]
+        if not 1e-30 < variance[0] < math.inf:
+            variance[0] = _moments(n, x, 0.0, y)[1]
+    else:
+        offset, square = _moments(n, x, x[0], y)
+        if not max(offset * offset / 6, 1e-30) < square - offset * offset < math.inf:
+            offset, square = _moments(n, x, float64(x[0]), y)
+        mean[0], variance[0] = x[0] + offset, abs(square - offset * offset)
+    high, t, low = _coefficients(x[0], mean, variance, epsilon)
     for k in range(n):
         result = fma(y[k] - high, t, low)
         if scale is not None:
@@ -105,7 +113,7 @@ def backward(
     dbias: Any,
     epsilon: float,
 ) -> None:
-    high, t, low = _coefficients(x[0], mean[0], variance[0], epsilon)
+    high, t, low = _coefficients(x[0], mean, variance, epsilon)
     total = along = 0.0
     for start in range(0, n, SHORT_SUM):
         plain = weighted = like(t, 0)
@@ -118,6 +126,8 @@ def backward(
             if dbias is not None:
                 dbias[k] += signal
         total, along = total + plain, along + weighted
+    if mean is None:
+        total = 0.0
     slope, shift = like(t, -along / n * t * t), like(t, -(total + along * low) / n * t)
     for k in range(n):
         dx[k] = fma(dx[k], t, fma(x[k] - high, slope, shift))

@@ -18,6 +18,15 @@ from layers.tensors import as_tensors, block_of, writing_block
 from layers.weights import WeightsProxy
 
 
+def declare_affine(layer: Layer, dims: Dims, scale: bool, bias: bool) -> list[WeightsProxy | None]:
+    """Declare a norm's scale, of ones at first, and its bias, or None for one that it lacks."""
+    ones = ConstantInitializer(value=1)
+    return [
+        layer.declare_weights("scale_weights", dims, initializer=ones) if scale else None,
+        layer.declare_weights("bias_weights", dims) if bias else None,
+    ]
+
+
 class _Normalization(Layer):
     """A layer that normalizes each of a sample's `num_groups` runs of entries by itself."""
 
@@ -25,12 +34,15 @@ class _Normalization(Layer):
 
     epsilon: float = 1e-5
 
-    def _setup_groups(self, start_dim: int) -> Dims:
+    def _setup_groups(self, start_dim: int, centered: bool = True) -> Dims:
         (dims,) = self.input_dims
-        self.norm = LayerNormalization(epsilon=self.epsilon)
+        self.norm = LayerNormalization(epsilon=self.epsilon, centered=centered)
         self.first_axis, self.num_groups = start_dim, math.prod(dims[:start_dim])
         self.affine: list[WeightsProxy | None] = [None, None]
         return dims
+
+    def _declare_affine(self, scale: bool, bias: bool) -> None:
+        self.affine = declare_affine(self, self.input_dims[0][self.first_axis :], scale, bias)
 
     def whole_axes(self) -> Sequence[int]:
         return range(len(self.input_dims[0])) if self.num_groups > 1 else ()
@@ -89,11 +101,25 @@ class LayerNorm(_Normalization):
         return self._setup_groups(checked_axis("start_dim", self.start_dim, self.input_dims[0]))
 
     def setup_data(self) -> None:
-        dims, ones = self.input_dims[0][self.start_dim :], ConstantInitializer(value=1)
-        self.affine = [
-            self.declare_weights("scale_weights", dims, initializer=ones) if self.scale else None,
-            self.declare_weights("bias_weights", dims) if self.bias else None,
-        ]
+        self._declare_affine(self.scale, self.bias)
+
+
+class RMSNorm(_Normalization):
+    """y = scale·x / √(mean(x²) + ε) over dims[start_dim:], which is by default the last axis.
+
+    It is a `LayerNorm` that subtracts no mean (Zhang and Sennrich, 2019), in the same layouts.
+    """
+
+    epsilon: float = 1e-6
+    scale: bool = True
+    start_dim: int = -1
+
+    def setup_dims(self) -> Dims:
+        start_dim = checked_axis("start_dim", self.start_dim, self.input_dims[0])
+        return self._setup_groups(start_dim, centered=False)
+
+    def setup_data(self) -> None:
+        self._declare_affine(self.scale, bias=False)
 
 
 class InstanceNorm(_Normalization):

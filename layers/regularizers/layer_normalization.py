@@ -21,6 +21,7 @@ from dnnlib.core.backend import current_backend
 from dnnlib.core.memory import overlap
 from dnnlib.core.placeholder import Array
 from dnnlib.core.primitive import Kernel
+from dnnlib.expression import Function
 from dnnlib.kernels.layer_norm import layer_norm_backward_kernel, layer_norm_forward_kernel
 from layers.regularizers.norm_shards import Shards
 
@@ -45,12 +46,15 @@ class LayerNormalization:
     are split as those axes of the input are.
 
     `forward` and `backward` run both phases, as one kernel if the rank holds whole samples.
+
+    Unless it is `centered`, μ and dμ are 0 and σ² is the mean of x². That is RMS normalization.
     """
 
-    def __init__(self, backend: str | Backend | None = None, epsilon: float = 1e-5) -> None:
-        if not 0 <= epsilon < math.inf:
-            raise ValueError(f"epsilon must be finite and at least 0, not {epsilon}")
-        self.backend, self.epsilon = current_backend(backend), float(epsilon)
+    def __init__(
+        self, backend: str | Backend | None = None, epsilon: float = 1e-5, centered: bool = True
+    ) -> None:
+        self.backend, self.epsilon = current_backend(backend), checked_epsilon(epsilon)
+        self.centered = centered
 
     @staticmethod
     def new_statistics(input: DistTensor, start_dim: int = 0) -> DistTensor:
@@ -77,7 +81,7 @@ class LayerNormalization:
         variance = self._empty(mean.shape, np.float64)
         with dnnlib.using(self.backend):
             dnnlib.fill(own[0], count := x.shape[-1])
-            dnnlib.reduce(lambda x: x, x, out=own[1])
+            self._sum_for_mean(lambda x: x, x, out=own[1])
             dnnlib.entrywise(lambda total: total / max(count, 1), own[1], out=own[1])
             dnnlib.reduce(lambda x, m: (x - m) ** 2, x, own[1], out=own[2])
 
@@ -88,7 +92,7 @@ class LayerNormalization:
             dnnlib.entrywise(lambda total: total / size, mean, out=mean)
             dnnlib.reduce(lambda n, m, m2, mu: m2 + n * (m - mu) ** 2, n, m, m2, mean, out=variance)
             dnnlib.entrywise(
-                lambda mu, total: (mu, total / size if size > 1 else 1.0),
+                lambda mu, total: (mu, 1.0 if self._is_lone(size) else total / size),
                 *(mean[0], variance[0]),
                 out=(shards.mean, shards.variance),
             )
@@ -124,7 +128,7 @@ class LayerNormalization:
         dmean, dvariance = shards.halves(statistics_grad, resize=True)
         sums = self._empty((2, *dmean.shape), input.dtype)
         with dnnlib.using(self.backend):
-            dnnlib.reduce(lambda dy, w: dy * w, dy, weight, out=sums[0])
+            self._sum_for_mean(lambda dy, w: dy * w, dy, weight, out=sums[0])
             operands = dy, weight, *self._normalizing(shards)
             dnnlib.reduce(lambda dy, w, *x: dy * w * _normalized(*x), *operands, out=sums[1])
             dnnlib.entrywise(
@@ -152,7 +156,8 @@ class LayerNormalization:
         def gradient(
             dy: Any, w: Any, shift: Any, slope: Any, x: Any, high: Any, t: Any, low: Any
         ) -> Any:
-            return dy * w * t + shift + slope * _normalized(x, high, t, low) if size > 1 else 0.0
+            dx = dy * w * t + shift + slope * _normalized(x, high, t, low)
+            return 0.0 if self._is_lone(size) else dx
 
         with dnnlib.using(self.backend):
             dnnlib.entrywise(
@@ -174,7 +179,7 @@ class LayerNormalization:
         _require_writable(output)
         y, affine = shards.like_input(output), (shards.per_entry(scale), shards.per_entry(bias))
         if shards.can_fuse(y, *affine):
-            arrays = shards.x, *affine, y, shards.mean, shards.variance
+            arrays = shards.x, *affine, y, self._mean(shards), shards.variance
             self._run(layer_norm_forward_kernel, arrays)
         else:
             self.calculate_forward_stats(input, statistics)
@@ -199,7 +204,7 @@ class LayerNormalization:
         if has_both and (scale_grad is bias_grad or overlap(dscale, dbias)):
             raise ValueError("scale_grad and bias_grad overlap; give each its own matrix")
         if shards.can_fuse(dx, dy, weight, dscale, dbias):
-            arrays = shards.x, dy, weight, shards.mean, shards.variance, dx, dscale, dbias
+            arrays = shards.x, dy, weight, self._mean(shards), shards.variance, dx, dscale, dbias
             self._run(layer_norm_backward_kernel, arrays)
             return
         with dnnlib.using(self.backend):
@@ -211,6 +216,19 @@ class LayerNormalization:
         statistics_grad = statistics.like()
         self.calculate_backward_stats(input, output_grad, statistics, statistics_grad, scale)
         self.apply_grad(input, output_grad, statistics, statistics_grad, input_grad, scale)
+
+    def _sum_for_mean(self, function: Function, *operands: Any, out: Array) -> None:
+        if self.centered:
+            dnnlib.reduce(function, *operands, out=out)
+        else:
+            dnnlib.fill(out, 0)
+
+    def _mean(self, shards: Shards) -> Array | None:
+        return shards.mean if self.centered else None
+
+    def _is_lone(self, size: int) -> bool:
+        """Whether a group is one entry, which is its own mean. LBANN then takes σ² = 1."""
+        return self.centered and size <= 1
 
     def _run(self, kernel: Kernel, arrays: Sequence[Array]) -> None:
         work = partial(kernel, self.epsilon, backend=self.backend)
@@ -224,8 +242,8 @@ class LayerNormalization:
 
     def _normalizing(self, shards: Shards) -> list[Array]:
         """The operands of `_normalized`, all in the input's precision."""
-        mean, variance = shards.mean, shards.variance
-        high, t, low = (self._empty(mean.shape, shards.x.dtype) for _ in range(3))
+        mean, variance = shards.mean if self.centered else 0.0, shards.variance
+        high, t, low = (self._empty(variance.shape, shards.x.dtype) for _ in range(3))
         dnnlib.copy(mean, high)
         dnnlib.entrywise(
             lambda mu, v, high: (self._t(v), (high - mu) * self._t(v)),
@@ -233,6 +251,12 @@ class LayerNormalization:
             out=(t, low),
         )
         return [shards.x, high, t, low]
+
+
+def checked_epsilon(epsilon: float) -> float:
+    if not 0 <= epsilon < math.inf:
+        raise ValueError(f"epsilon must be finite and at least 0, not {epsilon}")
+    return float(epsilon)
 
 
 def _require_writable(*outputs: Distributed | None) -> None:

@@ -171,6 +171,39 @@ CASES = [
     ),
     *(
         Case(
+            lbann.Attention,
+            {"causal": True},
+            partial(ref.attention, causal=True),
+            [(2, *heads, 2), (2, key_heads, 2), (2, key_heads, 1)],
+        )
+        for heads, key_heads in [((6,), 3), ((4,), 2), ((2,), 1), ((3, 2), 3)]
+    ),
+    *(
+        Case(
+            lbann.Attention,
+            {"additive": True, "causal": causal},
+            lambda q, k, v, bias, causal=causal: ref.attention(q, k, v, causal=causal, bias=bias),
+            [(2, *heads, 2), (3, 2, 2), (3, 2, 1), dims],
+        )
+        for heads, dims, causal in [
+            ((2,), (3,), False),
+            ((2,), (2, 1), False),
+            ((4,), (4, 2, 3), True),
+            ((2, 2), (4, 1, 3), False),
+        ]
+    ),
+    Case(lbann.Rotary, {"base": 4}, partial(ref.rotary, frequencies=[1, 0.5]), [(3, 2, 4)]),
+    *(
+        Case(
+            lbann.Rotary,
+            {"frequencies": [0.7, 0.2], "interleaved": interleaved},
+            partial(ref.rotary, frequencies=[0.7, 0.2], interleaved=interleaved),
+            [dims],
+        )
+        for dims, interleaved in [((3, 1, 5), True), ((3, 2, 2, 6), False)]
+    ),
+    *(
+        Case(
             lbann.SoftmaxCrossEntropy,
             {"ignore_label": -1, "label_smoothing": smoothing},
             partial(ref.token_loss, smoothing=smoothing),
@@ -208,6 +241,21 @@ CASES = [
         lambda x, w, b: normalized(x, (1, 2)) * w + b,
     ),
     Case(lbann.LayerNorm, {"scale": True, "start_dim": -1}, lambda x, w: normalized(x, 2) * w),
+    Case(lbann.RMSNorm, {}, lambda x, w: ref.by_rms(x, 2) * w),
+    Case(lbann.RMSNorm, {"start_dim": 0}, lambda x, w: ref.by_rms(x, (1, 2)) * w),
+    Case(lbann.RMSNorm, {"scale": False, "epsilon": 0.5}, lambda x: ref.by_rms(x, 1, 0.5), [(1,)]),
+    Case(
+        lbann.GroupNorm,
+        {"num_groups": 3},
+        lambda x, w, b: ref.by_groups(x, 3) * per_channel(w, x) + per_channel(b, x),
+        [(6, 3, 2)],
+    ),
+    Case(
+        lbann.GroupNorm,
+        {"num_groups": 1, "epsilon": 0.5, "scale": False, "bias": False},
+        lambda x: ref.by_groups(x, 1, 0.5),
+        [(3,)],
+    ),
     Case(lbann.GRU, {"hidden_size": 2, "num_layers": 2}, ref.gru, [(3, 1), (2, 2)]),
     Case(lbann.WeightsLayer, {"dims": DIMS}, every_sample, []),
     Case(

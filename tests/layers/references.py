@@ -121,13 +121,35 @@ def cut_out(drawn, x, side):
     return y
 
 
-def attention(q, k, v, mask=None, causal=False, scale=None):
+def attention(q, k, v, mask=None, causal=False, scale=None, bias=None):
+    shape, q = (*q.shape[:-1], -1), q.reshape(*q.shape[:2], -1, q.shape[-1])
+    k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = np.einsum("bihd,bjhd->bhij", q, k) * (scale or q.shape[-1] ** -0.5)
-    seen = np.tri(q.shape[1]) if causal else 1
+    if bias is not None:
+        scores += bias.reshape(len(q), *(1, 1, *bias.shape[1:])[-3:])
+    seen = np.tri(q.shape[1], k.shape[1]) if causal else 1
     seen = seen if mask is None else seen * (mask > 0.5).reshape(len(q), 1, -1, k.shape[1])
     shares = np.exp(scores) * seen
     shares /= np.maximum(shares.sum(axis=-1, keepdims=True), 1e-300)
-    return np.einsum("bhij,bjhe->bihe", shares, v)
+    return np.einsum("bhij,bjhe->bihe", shares, v).reshape(shape)
+
+
+def rotary(x, frequencies, interleaved=False):
+    """Each pair is a complex number."""
+    y, n = x.copy(), len(frequencies)
+    for t, k in np.ndindex(x.shape[1], n):
+        a, b = (2 * k, 2 * k + 1) if interleaved else (k, n + k)
+        turned = (x[:, t, ..., a] + 1j * x[:, t, ..., b]) * np.exp(1j * t * frequencies[k])
+        y[:, t, ..., a], y[:, t, ..., b] = turned.real, turned.imag
+    return y
+
+
+def by_rms(x, axes, epsilon=1e-6):
+    return x / np.sqrt((x**2).mean(axes, keepdims=True) + epsilon)
+
+
+def by_groups(x, groups, epsilon=1e-5):
+    return normalized(x.reshape(len(x), groups, -1), 2, epsilon).reshape(x.shape)
 
 
 def token_loss(logits, labels, smoothing):

@@ -14,6 +14,7 @@ from operators import BackpropRequirements, Operator
 
 C, S, ALPHA = 0.5, 1.0507009873554805, 1.6732632423543772
 erf = np.vectorize(math.erf)
+normal_cdf = np.vectorize(lambda x: math.erfc(-x / math.sqrt(2)) / 2)
 
 
 @np.vectorize
@@ -116,6 +117,16 @@ TABLE = {
         "gaussian error linear unit",
         lambda x: x.clip(-1e30) * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
         gelu_slope,
+    ),
+    "GeluErf": (
+        "exact gaussian error linear unit",
+        lambda x: x.clip(-1e30) * normal_cdf(x),
+        lambda x: normal_cdf(x) + x.clip(-99, 99) * exp(-(x**2) / 2) / math.sqrt(2 * math.pi),
+    ),
+    "Silu": (
+        "sigmoid linear unit",
+        lambda x: x.clip(-1e30) * sigmoid(x),
+        lambda x: sigmoid(x) * (1 + x.clip(-1e30, 1e30) * sigmoid(-x)),
     ),
     "Sigmoid": ("sigmoid", sigmoid, lambda x: sigmoid(x) * sigmoid(-x)),
     "LogSigmoid": ("log sigmoid", lambda x: -np.logaddexp(0, -x), lambda x: sigmoid(-x)),
@@ -269,7 +280,7 @@ def test_value_and_gradient(name, dtype, backend, rng):
             expected, slopes = expected.clip(epsilon, 1 - epsilon), [where(clipped, 0, slopes[0])]
         wanted = [np.asarray(expected, dtype), *((dy * s).astype(dtype) for s in slopes)]
     # Sums that cancel near a root keep their absolute error.
-    cancels = name in ("Gelu", "BinaryCrossEntropy", "SigmoidBinaryCrossEntropy")
+    cancels = name in ("Gelu", "GeluErf", "Silu", "BinaryCrossEntropy", "SigmoidBinaryCrossEntropy")
     atol = 8 * epsilon if cancels else np.finfo(dtype).tiny
     for found, reference in zip([y, *gradients], wanted, strict=True):
         np.testing.assert_allclose(found, reference, 3e-6 if dtype == "float32" else 1e-12, atol)

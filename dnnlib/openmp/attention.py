@@ -1,10 +1,16 @@
-"""Attention for one head after another, in a tile that stays in cache. See `kernels.attention`.
+"""Attention for one tile of queries after another, in cache. See `kernels.attention`.
 
-Threads divide the heads of all samples. The products go to NumPy's BLAS, held to one thread.
+The tiles of all heads of all samples are divided into a part for each thread. A thread copies a
+key head into its scratch memory once for all tiles that use it, and sums dk and dv there. If a part
+begins among the tiles of a key head, its sums for that head are added in a second stage.
+
+A matrix is (address, bytes per row). Those in scratch memory have rows of whole panels, which
+`tiles` multiplies, and of an odd number of cache lines, so that they do not evict each other.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -12,18 +18,27 @@ from numba import int32, uint64
 
 from dnnlib.axes import broadcast_strides
 from dnnlib.core.backend import Task
-from dnnlib.core.blas import PLAIN, ROW_MAJOR, TRANSPOSED, cblas_gemm, with_blas_threads
-from dnnlib.core.memory import empty
 from dnnlib.core.placeholder import Array, address
-from dnnlib.core.threads import num_threads
-from dnnlib.kernels.attention import RANDOM_BITS, TILE, Options
-from dnnlib.openmp import scalar, softmax, team
+from dnnlib.kernels.attention import RANDOM_BITS, TILE, Options, group_size
+from dnnlib.openmp import scalar, softmax, team, tiles
 from dnnlib.openmp.compiler import compile_body
 from dnnlib.openmp.scalar import as_float, inline, like, outlined, pointer_like, select, size_of
+from dnnlib.openmp.tiles import LINE
+from dnnlib.openmp.vectors import REGISTER
 
-# Where things lie in the block of words. An array takes four: its address, and three strides.
-_GEMM, _PAIRS, _HEADS, _QUERIES, _KEYS, _WIDTH, _V_WIDTH, _CAUSAL, _SCALE, _KEEP = range(2, 12)
-_TILES, _STATES, _MASK, _Q, _K, _V, _Y, _DQ, _DK, _DV = range(12, 52, 4)
+_PANEL = max(LINE, 2 * REGISTER)  # bytes
+_BLOCK_ROWS, _BLOCK_DEPTH = 72, 256  # of a product, so that its operands stay in the first cache
+_SHORT = 512  # queries, up to which half tiles gain more at a causal diagonal than they lose
+
+# Where things lie in the block of words.
+_SCRATCH, _STAGE, _MULTIPLY, _TRANSPOSE, _PARTS, _OWN_BYTES, _TILES, _TILE = range(2, 10)
+_HEADS, _GROUP, _FIRST_HEAD, _QUERIES, _KEYS, _WIDTH, _V_WIDTH = range(10, 17)
+_CAUSAL, _SCALE, _KEEP = range(17, 20)
+# A matrix in scratch memory takes two: its offset, and its step.
+_OWN_Q, _OWN_KT, _OWN_V, _OWN_P, _OWN_RESULT = range(20, 30, 2)
+_OWN_DY, _OWN_K, _OWN_VT, _OWN_G, _OWN_DK, _OWN_DV, _SPILT_DK, _SPILT_DV = range(30, 46, 2)
+# An array takes four: its address, and its steps between samples, tokens and heads.
+_STATES, _MASK, _BIAS, _DSCORES, _Q, _K, _V, _Y, _DQ, _DK, _DV = range(46, 90, 4)
 
 
 def prepare_forward(
@@ -36,99 +51,198 @@ def prepare_forward(
     y: Array,
     bias: Array = None,
 ) -> Task | None:
-    if bias is not None:
-        return None
-    return _task("forward", options, mask, states, [q, k, v, y])
+    return _task("forward", options, states, [mask, bias, None], [q, k, v, y])
 
 
-def prepare_backward(
-    options: Options, q: Array, k: Array, v: Array, mask: Array, states: Array, **signals: Array
-) -> Task | None:
-    if signals.get("bias") is not None:
-        return None
-    arrays = [q, k, v, *(signals[name] for name in ("dy", "dq", "dk", "dv"))]
-    return _task("backward", options, mask, states, arrays)
+def prepare_backward(options: Options, states: Array, **given: Array) -> Task | None:
+    optional = [given.get(name) for name in ("mask", "bias", "dscores")]
+    arrays = [given[name] for name in ("q", "k", "v", "dy", "dq", "dk", "dv")]
+    work = _task("backward", options, states, optional, arrays)
+    if work is None or not any(options.other_heads):
+        return work
+
+    def run() -> None:
+        given["dk"][...], given["dv"][...] = 0, 0  # some key heads may have no queries here
+        work()
+
+    return run
 
 
 def _task(
-    name: str, options: Options, mask: Array, states: Array, arrays: list[Array]
+    name: str, options: Options, states: Array, optional: list[Array], arrays: list[Array]
 ) -> Task | None:
-    (q, k, v, *_), blas = arrays, cblas_gemm(arrays[0].dtype)
-    floats = arrays if mask is None else [*arrays, mask]
-    if blas is None or not all(x.flags.c_contiguous and x.dtype == q.dtype for x in floats):
+    q, k, v, *_ = floats = [x for x in (*arrays, *optional) if x is not None]
+    if q.dtype.char not in "fd" or not all(_has_rows(x) and x.dtype == q.dtype for x in floats):
         return None
-    if (
-        q.shape[2] != k.shape[2]
-        or any(options.other_heads)
-        or (options.causal and q.shape[1] != k.shape[1])
-    ):
-        return None
-    (samples, queries, heads, width), keys = q.shape, k.shape[1]
-    tiles = empty((num_threads(), 2, TILE * keys), q.dtype, "C")
-    words = [blas[0], samples * heads, heads, queries, keys, width, v.shape[3], options.causal]
-    words += map(team.float_word, (options.scale, options.keep_prob))
-    for x in (tiles, states, mask):
-        place = [] if x is None else [address(x), *broadcast_strides(x, x.shape)]
-        words += [*place, 0, 0, 0, 0][:4]
-    for x in arrays:
-        words += [address(x), *(x.itemsize * math.prod(x.shape[axis:]) for axis in (1, 2, 3))]
-    source = f"def body(words):\n    attention.{name}(words, {q.dtype.name}(0), int{blas[1]}(0))\n"
-    work = samples * heads * queries * keys
-    task = team.task(compile_body(source), words, work, (tiles, states, floats))
-    return with_blas_threads(task, 1)
+    (samples, queries, heads, width), keys, v_width = q.shape, k.shape[1], v.shape[3]
+    tile = TILE // 2 if options.causal and queries <= _SHORT else TILE
+    count = samples * heads * -(-queries // tile)
+    parts = min(team.threads_for(samples * heads * queries * keys * 4), count)
+
+    shapes = [(tile, width), (width, keys), (keys, v_width), (tile, keys)]
+    shapes += [(tile, max(width, v_width))]
+    more = [(tile, v_width), (keys, width), (v_width, keys), (tile, keys)]
+    more += [(keys, width), (keys, v_width)] * 2
+    shapes += more if name == "backward" else [(0, 0)] * len(more)
+    steps = [-(-columns * q.itemsize // _PANEL) * _PANEL | LINE for _, columns in shapes]
+    sizes = (rows * step for (rows, _), step in zip(shapes, steps, strict=True))
+    *offsets, own_bytes = itertools.accumulate(sizes, initial=0)
+
+    words = [0, 0, *tiles.addresses(q.dtype.name, _PANEL), parts, own_bytes, count, tile, heads]
+    words += [group_size(options, q, k), options.other_heads[0], queries, keys, width, v_width]
+    words += [options.causal, *map(team.float_word, (options.scale, options.keep_prob))]
+    words += itertools.chain(*zip(offsets, steps, strict=True))
+    mask, *by_head = optional
+    everything = [None if states is None else states[:, None, :, None]]
+    everything += [None if mask is None else mask[:, :, None]]
+    everything += [None if x is None else x.swapaxes(1, 2) for x in by_head] + arrays
+    for x in everything:
+        words += [0] * 4 if x is None else [address(x), *broadcast_strides(x, x.shape)[:3]]
+    source = f"def body(words):\n    attention.{name}(words, {q.dtype.name}(0))\n"
+    body, block = compile_body(source, True), team.new_block(words, parts, everything)
+    launch = team.launcher(body, block, parts)
+
+    def run() -> None:
+        block[_SCRATCH] = team.scratch(parts * own_bytes)
+        for block[_STAGE] in (0, 1) if name == "backward" and parts > 1 else (0,):
+            launch()
+
+    return run
+
+
+def _has_rows(x: Array) -> bool:
+    return bool(x.size and x.flags.aligned and (x.shape[-1] == 1 or x.strides[-1] == x.itemsize))
+
+
+# Places
 
 
 @inline
-def _matrix(words: Any, array: int, pair: int, token: int, size: int) -> tuple[int, int]:
-    """The address of one head's rows from this token on, and their leading dimension."""
-    sample, head = divmod(pair, words[_HEADS])
-    offset = sample * words[array + 1] + token * words[array + 2] + head * words[array + 3]
-    return words[array] + offset, words[array + 2] // size
+def _tiles_of(words: Any, part: int) -> tuple[int, int]:
+    return words[_TILES] * part // words[_PARTS], words[_TILES] * (part + 1) // words[_PARTS]
 
 
-@outlined
-def _gemm(
-    words: Any, index: Any, forms: Any, sizes: Any, alpha: Any, a: Any, b: Any, beta: Any, c: Any
-) -> None:
-    """Call the BLAS's gemm. `index` is any integer of the BLAS's own width."""
-    layout = int32(ROW_MAJOR), int32(forms[0]), int32(forms[1])
-    m, n, k = like(index, sizes[0]), like(index, sizes[1]), like(index, sizes[2])
-    lda, ldb, ldc = like(index, a[1]), like(index, b[1]), like(index, c[1])
-    scalar.call(
-        words[_GEMM], (*layout, m, n, k, alpha, a[0], lda, b[0], ldb, like(alpha, beta), c[0], ldc)
-    )
+@inline
+def _place(words: Any, tile: int) -> tuple[int, int, int]:
+    """The sample, the first query and the head of a tile."""
+    pair, number = divmod(tile, -(-words[_QUERIES] // words[_TILE]))
+    return pair // words[_HEADS], number * words[_TILE], pair % words[_HEADS]
+
+
+@inline
+def _key_place(words: Any, tile: int) -> tuple[int, int, int]:
+    sample, _, head = _place(words, tile)
+    return sample, 0, (words[_FIRST_HEAD] + head) // words[_GROUP]
+
+
+@inline
+def _is_new_key_head(words: Any, tile: int) -> bool:
+    return tile == 0 or _key_place(words, tile) != _key_place(words, tile - 1)
+
+
+@inline
+def _extents(words: Any, first: int) -> tuple[int, int]:
+    """The number of queries in a tile, and of the keys that they might see."""
+    rows = min(words[_TILE], words[_QUERIES] - first)
+    return rows, min(first + rows, words[_KEYS]) if words[_CAUSAL] else words[_KEYS]
+
+
+@inline
+def _matrix(words: Any, array: int, place: Any) -> tuple[int, int]:
+    offset = place[0] * words[array + 1] + place[1] * words[array + 2] + place[2] * words[array + 3]
+    return words[array] + offset, words[array + 2]
+
+
+@inline
+def _own(words: Any, part: int, which: int) -> tuple[int, int]:
+    return words[_SCRATCH] + part * words[_OWN_BYTES] + words[which], words[which + 1]
 
 
 @inline
 def _row(matrix: Any, i: int, zero: Any) -> Any:
-    return pointer_like(matrix[0] + i * matrix[1] * size_of(zero), zero)
+    return pointer_like(matrix[0] + i * matrix[1], zero)
+
+
+@inline
+def _padded(columns: int, zero: Any) -> int:
+    lanes = _PANEL // size_of(zero)
+    return -(-columns // lanes) * lanes
+
+
+# Matrices
 
 
 @outlined
-def _probabilities(
-    words: Any, zero: Any, index: Any, pair: int, first: int, rows: int, p: Any
-) -> None:
-    keys, size, scale = p[1], size_of(zero), like(zero, as_float(words[_SCALE]))
-    q, k = _matrix(words, _Q, pair, first, size), _matrix(words, _K, pair, 0, size)
-    _gemm(words, index, (PLAIN, TRANSPOSED), (rows, keys, words[_WIDTH]), scale, q, k, 0.0, p)
+def _copy(zero: Any, source: Any, target: Any, rows: int, columns: int, pads: bool) -> None:
+    nbytes = columns * size_of(zero)
     for i in range(rows):
-        row, visible = _row(p, i, zero), first + i + 1 if words[_CAUSAL] else keys
-        if words[_MASK]:
-            offset = pair // words[_HEADS] * words[_MASK + 1] + (first + i) * words[_MASK + 2]
-            mask = pointer_like(words[_MASK] + offset, zero)
+        for offset in range(0, nbytes - LINE + 1, LINE):
+            scalar.copy_line(source[0] + i * source[1] + offset, target[0] + i * target[1] + offset)
+        x, y = _row(source, i, zero), _row(target, i, zero)
+        for j in range(nbytes // LINE * LINE // size_of(zero), columns):
+            y[j] = x[j]
+        for j in range(columns, _padded(columns, zero) if pads else 0):
+            y[j] = zero
+
+
+@outlined
+def _transpose(words: Any, zero: Any, source: Any, target: Any, columns: int) -> None:
+    tiles.transpose(words[_TRANSPOSE], source, target, words[_KEYS], columns)
+    for i in range(columns):
+        for j in range(words[_KEYS], _padded(words[_KEYS], zero)):
+            _row(target, i, zero)[j] = zero
+
+
+@outlined
+def _product(
+    words: Any, size: int, extents: Any, a: Any, b: Any, c: Any, alpha: float, beta: float
+) -> None:
+    """c = alpha·a·b + beta·c, for (rows, columns, depth). `a` has a step for its columns too."""
+    rows, columns, depth = extents
+    for start in range(0, depth, _BLOCK_DEPTH):
+        factors, terms = (alpha, 1.0 if start else beta), min(_BLOCK_DEPTH, depth - start)
+        for top in range(0, rows, _BLOCK_ROWS):
+            sizes = min(_BLOCK_ROWS, rows - top), 1, terms
+            block = a[0] + top * a[1] + start * a[2], a[1], a[2]
+            for left in range(0, columns * size, _PANEL):
+                panel, corner = (b[0] + start * b[1] + left, b[1]), (c[0] + top * c[1] + left, c[1])
+                tiles.multiply(words[_MULTIPLY], sizes, block, panel, corner, factors, (b[0], 0))
+
+
+# The two passes
+
+
+@outlined
+def _probabilities(words: Any, zero: Any, part: int, place: Any) -> None:
+    """Copy a tile of q, and compute its P."""
+    (rows, keys), size, lowest = _extents(words, place[1]), size_of(zero), like(zero, -math.inf)
+    q, kt, p = _own(words, part, _OWN_Q), _own(words, part, _OWN_KT), _own(words, part, _OWN_P)
+    _copy(zero, _matrix(words, _Q, place), q, rows, words[_WIDTH], True)
+    extents = rows, keys, words[_WIDTH]
+    _product(words, size, extents, (*q, size), kt, p, as_float(words[_SCALE]), 0.0)
+    for i in range(rows):
+        row, visible = _row(p, i, zero), min(place[1] + i + 1, keys) if words[_CAUSAL] else keys
+        if words[_BIAS]:
+            bias = _row(_matrix(words, _BIAS, place), i, zero)
             for j in range(visible):
-                row[j] = select(mask[j] > 0, row[j], like(zero, -math.inf))
-        softmax.forward(visible, row, row, 1.0, 0.0, False, False, False)
-        for j in range(visible, keys):
+                row[j] += bias[j]
+        if words[_MASK]:
+            mask = _row(_matrix(words, _MASK, place), i, zero)
+            for j in range(visible):
+                row[j] = select(mask[j] > 0, row[j], lowest)
+        whole = _padded(visible, zero)  # so that the softmax has no scalar remainder
+        for j in range(visible, whole):
+            row[j] = lowest
+        softmax.forward(whole, row, row, 1.0, 0.0, False, False, False)
+        for j in range(whole, _padded(keys, zero)):
             row[j] = zero
 
 
 @inline
-def _dropout(words: Any, zero: Any, pair: int, query: int) -> tuple[int, int, Any]:
+def _dropout(words: Any, zero: Any, place: Any, i: int) -> tuple[int, int, Any]:
     """A row's random state, the bound below which an entry is kept, and what it is scaled by."""
-    keep = as_float(words[_KEEP])
-    state = scalar.mix(pointer_like(words[_STATES], pair)[pair], query)
-    return state, math.ceil(keep * 2**RANDOM_BITS), like(zero, 1 / keep)
+    keep, state = as_float(words[_KEEP]), pointer_like(_matrix(words, _STATES, place)[0], i)[0]
+    return scalar.mix(state, place[1] + i), math.ceil(keep * 2**RANDOM_BITS), like(zero, 1 / keep)
 
 
 @inline
@@ -138,67 +252,108 @@ def _factor(dropout: Any, key: int, zero: Any) -> Any:
 
 
 @inline
-def _tile(words: Any, which: int, first: int) -> tuple[int, tuple[int, int]]:
-    """Return a tile's number of queries, and its matrix, as wide as the keys they might see."""
-    rows = min(TILE, words[_QUERIES] - first)
-    start = (
-        words[_TILES] + scalar.thread_number(words) * words[_TILES + 1] + which * words[_TILES + 2]
-    )
-    return rows, (start, first + rows if words[_CAUSAL] else words[_KEYS])
-
-
-@inline
-def forward(words: Any, zero: Any, index: Any) -> None:
-    size, one = size_of(zero), like(zero, 1)
-    for pair in range(*scalar.share(words, words[_PAIRS], 1)):
-        for first in range(0, words[_QUERIES], TILE):
-            rows, p = _tile(words, 0, first)
-            _probabilities(words, zero, index, pair, first, rows, p)
+def forward(words: Any, zero: Any) -> None:
+    size, width = size_of(zero), words[_V_WIDTH]
+    for part in range(*scalar.share(words, words[_PARTS], 1)):
+        v, p, y = (
+            _own(words, part, _OWN_V),
+            _own(words, part, _OWN_P),
+            _own(words, part, _OWN_RESULT),
+        )
+        start, stop = _tiles_of(words, part)
+        for tile in range(start, stop):
+            if tile == start or _is_new_key_head(words, tile):
+                place, kt = _key_place(words, tile), _own(words, part, _OWN_KT)
+                _transpose(words, zero, _matrix(words, _K, place), kt, words[_WIDTH])
+                _copy(zero, _matrix(words, _V, place), v, words[_KEYS], width, True)
+            place = _place(words, tile)
+            rows, keys = _extents(words, place[1])
+            _probabilities(words, zero, part, place)
             for i in range(rows if words[_STATES] else 0):
-                row, dropout = _row(p, i, zero), _dropout(words, zero, pair, first + i)
-                for j in range(p[1]):
+                row, dropout = _row(p, i, zero), _dropout(words, zero, place, i)
+                for j in range(_padded(keys, zero)):
                     row[j] *= _factor(dropout, j, zero)
-            v, y = _matrix(words, _V, pair, 0, size), _matrix(words, _Y, pair, first, size)
-            _gemm(words, index, (PLAIN, PLAIN), (rows, words[_V_WIDTH], p[1]), one, p, v, 0.0, y)
+            _product(words, size, (rows, width, keys), (*p, size), v, y, 1.0, 0.0)
+            _copy(zero, y, _matrix(words, _Y, place), rows, width, False)
 
 
 @inline
-def backward(words: Any, zero: Any, index: Any) -> None:
-    size, one, scale = size_of(zero), like(zero, 1), like(zero, as_float(words[_SCALE]))
-    width, v_width = words[_WIDTH], words[_V_WIDTH]
-    for pair in range(*scalar.share(words, words[_PAIRS], 1)):
-        k, v = _matrix(words, _K, pair, 0, size), _matrix(words, _V, pair, 0, size)
-        dk, dv = _matrix(words, _DK, pair, 0, size), _matrix(words, _DV, pair, 0, size)
-        # The last tile sees all keys, so it can overwrite dk and dv. The others add to them.
-        last = (words[_QUERIES] - 1) // TILE * TILE
-        for first in range(last, -1, -TILE):
-            (rows, p), (_, g) = _tile(words, 0, first), _tile(words, 1, first)
-            keys, beta = p[1], 0.0 if first == last else 1.0
-            q, dy = _matrix(words, _Q, pair, first, size), _matrix(words, _Y, pair, first, size)
-            _probabilities(words, zero, index, pair, first, rows, p)
-            _gemm(words, index, (PLAIN, TRANSPOSED), (rows, keys, v_width), one, dy, v, 0.0, g)
-            for i in range(rows):
-                _through_softmax(
-                    words, zero, pair, first + i, keys, _row(p, i, zero), _row(g, i, zero)
-                )
-            dq = _matrix(words, _DQ, pair, first, size)
-            _gemm(words, index, (PLAIN, PLAIN), (rows, width, keys), scale, g, k, 0.0, dq)
-            _gemm(words, index, (TRANSPOSED, PLAIN), (keys, width, rows), scale, g, q, beta, dk)
-            _gemm(words, index, (TRANSPOSED, PLAIN), (keys, v_width, rows), one, p, dy, beta, dv)
-
-
-@inline
-def _through_softmax(
-    words: Any, zero: Any, pair: int, query: int, keys: int, p: Any, g: Any
-) -> None:
-    """Turn one row of p into P ∘ M, and that of g from dy·vᵀ into dS."""
-    if not words[_STATES]:
-        softmax.backward(keys, p, g, g, 1.0, 0.0, False, False)
+def backward(words: Any, zero: Any) -> None:
+    if words[_STAGE]:
+        _add_spilt(words, zero)
         return
-    dropout = _dropout(words, zero, pair, query)
-    for j in range(keys):
+    keys, width, v_width = words[_KEYS], words[_WIDTH], words[_V_WIDTH]
+    for part in range(*scalar.share(words, words[_PARTS], 1)):
+        start, stop = _tiles_of(words, part)
+        while start < stop:
+            place, spills = _key_place(words, start), not _is_new_key_head(words, start)
+            k = _own(words, part, _OWN_K)
+            _copy(zero, _matrix(words, _K, place), k, keys, width, True)
+            _transpose(words, zero, k, _own(words, part, _OWN_KT), width)
+            _transpose(words, zero, _matrix(words, _V, place), _own(words, part, _OWN_VT), v_width)
+            dk = _own(words, part, _SPILT_DK if spills else _OWN_DK)
+            dv = _own(words, part, _SPILT_DV if spills else _OWN_DV)
+            for j in range(keys * (dk[1] + dv[1]) // size_of(zero)):  # dv follows dk
+                _row(dk, 0, zero)[j] = zero
+            while start < stop and _key_place(words, start) == place:
+                _backward_tile(words, zero, part, _place(words, start), dk, dv)
+                start += 1
+            if not spills:
+                _copy(zero, dk, _matrix(words, _DK, place), keys, width, False)
+                _copy(zero, dv, _matrix(words, _DV, place), keys, v_width, False)
+
+
+@inline
+def _backward_tile(words: Any, zero: Any, part: int, place: Any, dk: Any, dv: Any) -> None:
+    (rows, keys), size, scale = _extents(words, place[1]), size_of(zero), as_float(words[_SCALE])
+    width, v_width = words[_WIDTH], words[_V_WIDTH]
+    q, k, vt = _own(words, part, _OWN_Q), _own(words, part, _OWN_K), _own(words, part, _OWN_VT)
+    p, g = _own(words, part, _OWN_P), _own(words, part, _OWN_G)
+    dy, dq = _own(words, part, _OWN_DY), _own(words, part, _OWN_RESULT)
+    _probabilities(words, zero, part, place)
+    _copy(zero, _matrix(words, _Y, place), dy, rows, v_width, True)
+    _product(words, size, (rows, keys, v_width), (*dy, size), vt, g, 1.0, 0.0)
+    for i in range(rows):
+        _through_softmax(words, zero, place, i, keys, _row(p, i, zero), _row(g, i, zero))
+    _product(words, size, (rows, width, keys), (*g, size), k, dq, scale, 0.0)
+    _copy(zero, dq, _matrix(words, _DQ, place), rows, width, False)
+    _product(words, size, (keys, width, rows), (g[0], size, g[1]), q, dk, scale, 1.0)
+    _product(words, size, (keys, v_width, rows), (p[0], size, p[1]), dy, dv, 1.0, 1.0)
+    for i in range(rows if words[_DSCORES] else 0):
+        dscores, ds = _row(_matrix(words, _DSCORES, place), i, zero), _row(g, i, zero)
+        for j in range(words[_KEYS]):
+            dscores[j] = ds[j] if j < keys else zero
+
+
+@inline
+def _through_softmax(words: Any, zero: Any, place: Any, i: int, keys: int, p: Any, g: Any) -> None:
+    """Turn one row of p into P ∘ M, and that of g from dy·vᵀ into dS."""
+    whole = _padded(keys, zero)
+    for j in range(keys, whole):
+        g[j] = zero
+    if not words[_STATES]:
+        softmax.backward(whole, p, g, g, 1.0, 0.0, False, False)
+        return
+    dropout = _dropout(words, zero, place, i)
+    for j in range(whole):
         g[j] *= _factor(dropout, j, zero)
-    total = softmax.weighted_sum(keys, p, g, False)
-    for j in range(keys):
+    total = softmax.weighted_sum(whole, p, g, False)
+    for j in range(whole):
         g[j] = p[j] * (g[j] - total)
         p[j] *= _factor(dropout, j, zero)
+
+
+@inline
+def _add_spilt(words: Any, zero: Any) -> None:
+    """Add each part's sums for a key head that an earlier part began. Threads divide the keys."""
+    first, last = scalar.share(words, words[_KEYS], 1)
+    for part in range(words[_PARTS]):
+        tile = _tiles_of(words, part)[0]
+        if _is_new_key_head(words, tile):
+            continue
+        for own, array, width in (_SPILT_DK, _DK, _WIDTH), (_SPILT_DV, _DV, _V_WIDTH):
+            terms, sums = _own(words, part, own), _matrix(words, array, _key_place(words, tile))
+            for i in range(first, last):
+                term, total = _row(terms, i, zero), _row(sums, i, zero)
+                for j in range(words[width]):
+                    total[j] += term[j]

@@ -51,6 +51,51 @@ def test_values_and_gradients_over_several_tiles(
         )
 
 
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal", "own", "bias_dims"),
+    [
+        (70, 70, True, slice(0, 9), None),
+        (40, 300, False, slice(2, 5), (1, 1)),
+        (70, 33, True, slice(4, 9), (9, 70)),
+        (35, 81, True, slice(0, 9), (1, 35)),
+    ],
+)
+def test_groups_and_a_bias(backend, rng, threads, queries, keys, causal, own, bias_dims):
+    """A rank has its `own` of 9 heads in 3 groups, and the threads' parts cut through those."""
+    q, dy = rng.normal(size=(2, queries, 9, 20)), rng.normal(size=(2, queries, 9, 33))
+    k, v = rng.normal(size=(2, keys, 3, 20)), rng.normal(size=(2, keys, 3, 33))
+    bias = rng.normal(size=(2, *(bias_dims or (1, 1)), keys)) * bool(bias_dims)
+    if bias_dims:
+        bias[rng.random(bias.shape) < 0.3] = -np.inf
+    scores = np.broadcast_to(bias, (2, 9, queries, keys))
+    options = Options(0.3, causal, 1, (own.start, 9 - own.stop))
+
+    def expected(q, k, v, scores):
+        return attention(q, k, v, None, causal, 0.3, scores)[:, :, own]
+
+    parts = q[:, :, own], k, v, dy[:, :, own], bias[:, own] if bias.shape[1] > 1 else bias
+    *qkv, signal, own_bias = (np.ascontiguousarray(x, np.float32) for x in parts)
+    y, *gradients = (np.full(x.shape, np.nan, "f4") for x in (signal, *qkv, scores[:, own]))
+    given, before = (options, *qkv, None, None), dnnlib.num_threads()
+    dnnlib.set_num_threads(threads)
+    try:
+        attention_forward(*given, y, own_bias if bias_dims else None)
+        attention_backward(*given, signal, *gradients[:3], own_bias, gradients[3])
+    finally:
+        dnnlib.set_num_threads(before)
+    assert_allclose(y, expected(q, k, v, scores), atol=1e-5)
+    exact, places = [q, k, v, scores], [np.s_[:, :, own], ..., ..., np.s_[:, own]]
+    for which, gradient in enumerate(gradients):
+        step = 1e-6 * rng.normal(size=exact[which].shape)
+        up, down = (
+            expected(*(x + s * step if n == which else x for n, x in enumerate(exact)))
+            for s in (1, -1)
+        )
+        slope = ((up - down) * dy[:, :, own]).sum() / 2
+        assert (gradient * step[places[which]]).sum() == pytest.approx(slope, rel=1e-4, abs=1e-10)
+
+
 def test_dropout_keeps_its_share_of_the_probabilities_and_rescales_them(backend):
     zeros, identity = np.zeros((2, 100, 2, 1), np.float32), np.eye(100, dtype=np.float32)
     v = np.ascontiguousarray(np.broadcast_to(identity[None, :, None], (2, 100, 2, 100)))

@@ -48,12 +48,23 @@ class Silu(Operator):
     type = "sigmoid linear unit"
 
     def forward(self, x: Expr) -> Expr:
-        return fn.where(x == -fn.inf, 0.0, x * fn.sigmoid(x))
+        return _silu_and_slope(x)[0]
 
     def backward(self, x: Expr, dy: Expr) -> Expr:
-        e = fn.exp(-abs(x))
-        r = 1 / (1 + e)
-        return dy * (fn.where(x < 0, e * r, r) + fn.where(e == 0, 0.0, x * e * r * r))
+        return dy * _silu_and_slope(x)[1]
+
+
+class Swiglu(Operator):
+    """Silu(gate)·up, the middle of a gated MLP (Shazeer, 2020). Backprop needs only its inputs."""
+
+    type = "swish-gated linear unit"
+
+    def forward(self, gate: Expr, up: Expr) -> Expr:
+        return _silu_and_slope(gate)[0] * up
+
+    def backward(self, gate: Expr, up: Expr, dy: Expr) -> tuple[Expr, Expr]:
+        value, slope = _silu_and_slope(gate)
+        return dy * up * slope, dy * value
 
 
 class Sigmoid(Operator):
@@ -130,6 +141,14 @@ class Clamp(Operator):
 
     def backward(self, x: Expr, dy: Expr) -> Expr:
         return fn.where((x > self.min) & (x < self.max), dy, 0.0)
+
+
+def _silu_and_slope(x: Expr) -> tuple[Expr, Expr]:
+    """Return x·σ(x) and σ(x) + x·σ(x)·σ(−x), from one exponential and one division."""
+    e = fn.exp(-abs(x))
+    r = 1 / (1 + e)
+    sigmoid, small = fn.where(x < 0, e * r, r), fn.where(e == 0, 0.0, x * e * r)
+    return fn.where(x < 0, small, x * r), sigmoid + small * r
 
 
 def _normal_cdf(x: Expr) -> Expr:

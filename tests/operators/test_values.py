@@ -30,6 +30,14 @@ def sigmoid(x):
     return exp(-np.logaddexp(0, -x))
 
 
+def silu(x):
+    return x.clip(-1e30) * sigmoid(x)
+
+
+def silu_slope(x):
+    return sigmoid(x) * (1 + x.clip(-1e30, 1e30) * sigmoid(-x))
+
+
 def true(x):
     return x.astype(bool)
 
@@ -123,10 +131,11 @@ TABLE = {
         lambda x: x.clip(-1e30) * normal_cdf(x),
         lambda x: normal_cdf(x) + x.clip(-99, 99) * exp(-(x**2) / 2) / math.sqrt(2 * math.pi),
     ),
-    "Silu": (
-        "sigmoid linear unit",
-        lambda x: x.clip(-1e30) * sigmoid(x),
-        lambda x: sigmoid(x) * (1 + x.clip(-1e30, 1e30) * sigmoid(-x)),
+    "Silu": ("sigmoid linear unit", silu, silu_slope),
+    "Swiglu": (
+        "swish-gated linear unit",
+        lambda a, b: silu(a) * b,
+        lambda a, b: (silu_slope(a) * b, silu(a)),
     ),
     "Sigmoid": ("sigmoid", sigmoid, lambda x: sigmoid(x) * sigmoid(-x)),
     "LogSigmoid": ("log sigmoid", lambda x: -np.logaddexp(0, -x), lambda x: sigmoid(-x)),
@@ -280,7 +289,14 @@ def test_value_and_gradient(name, dtype, backend, rng):
             expected, slopes = expected.clip(epsilon, 1 - epsilon), [where(clipped, 0, slopes[0])]
         wanted = [np.asarray(expected, dtype), *((dy * s).astype(dtype) for s in slopes)]
     # Sums that cancel near a root keep their absolute error.
-    cancels = name in ("Gelu", "GeluErf", "Silu", "BinaryCrossEntropy", "SigmoidBinaryCrossEntropy")
+    cancels = name in (
+        "Gelu",
+        "GeluErf",
+        "Silu",
+        "Swiglu",
+        "BinaryCrossEntropy",
+        "SigmoidBinaryCrossEntropy",
+    )
     atol = 8 * epsilon if cancels else np.finfo(dtype).tiny
     for found, reference in zip([y, *gradients], wanted, strict=True):
         np.testing.assert_allclose(found, reference, 3e-6 if dtype == "float32" else 1e-12, atol)

@@ -1,0 +1,125 @@
+"""A model's preprocessing as nodes, so that its file takes and gives data in the data's own terms.
+
+This mirrors `deuteron.data.preprocessing`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from deuteron.data.formats.source import GAPS
+from deuteron.data.preprocessing import MISSING, NAMES, OUTPUT, READER_SCALE, is_from_a_file
+from deuteron.data.tabular.features import numeric
+from deuteron.data.tabular.scaling import UNSCALED, Scaling
+from deuteron.storage.onnx.graph import Graph
+from deuteron.storage.onnx.nodes import Value
+from dnnlib import fn
+from layers import Input, Layer
+from layers.layer import Dims
+
+_MOST_SPREADS = 2**14  # beyond this offset, float32 rounds by more than a thousandth of a spread
+
+
+class Preprocessing:
+    """Makes the file's `inputs`, and notes in `metadata` what their entries mean."""
+
+    def __init__(self, graph: Graph, data_info: Mapping[str, Any], index_fields: set[str]) -> None:
+        self._graph, self._info, self._index_fields = graph, data_info, index_fields
+        self._is_unusable: Value | None = None  # for each sample
+        self.inputs: list[Value] = []
+        self.metadata = {"classes": data_info["classes"]} if data_info.get("classes") else {}
+
+    def field(self, name: str, readers: Sequence[Input]) -> Value:
+        """Return a field as these Input layers get it."""
+        graph, dims = self._graph, readers[0].output_dims[0]
+        dtype = np.result_type(*(layer.output_dtype for layer in readers))
+        graph.scope, graph.dtype = name, np.dtype(np.float64)
+        scaling, is_samples = self._scaling(name), name == "samples"
+        factor = self._info.get(READER_SCALE, 1) if is_samples else 1
+        if name in self._index_fields and scaling == UNSCALED and factor == 1:
+            return self._input(name, np.dtype(np.int64), dims)
+        dtype = _holding(scaling, dtype)
+        if is_samples and self._info.get("categories"):
+            x = self._encoded(dtype, dims)
+        else:
+            x = self._input(name, dtype, dims)
+            self._note_columns(name, self._column_names(name))
+        if factor != 1:
+            x = graph.map(lambda x: factor * x, x)
+        if scaling != UNSCALED:
+            x = graph.map(lambda x, offset, spread: (x - offset) / spread, x, *_pair(scaling, dims))
+        if is_samples and is_from_a_file(self._info):
+            if self._info.get(MISSING) == "fill":
+                x = graph.map(lambda x: fn.where(fn.isnan(x), 0.0, x), x)
+            else:  # a runtime's Relu may turn NaN into 0
+                self._mark_unusable(graph.op("IsNaN", graph.total(x, dims)))
+        x.dims = dims
+        return x
+
+    def output(self, layer: Layer, y: Value) -> Value:
+        """Return a layer's output as `predict` gives it."""
+        graph, dims, dtype = self._graph, layer.output_dims[0], y.dtype
+        graph.scope, graph.dtype = layer.name, np.dtype(np.float64)
+        if layer.name == OUTPUT and (scaling := self._scaling("responses")) != UNSCALED:
+            y = graph.map(lambda y, offset, spread: y * spread + offset, y, *_pair(scaling, dims))
+            y = graph.cast(y, dtype := _holding(scaling, dtype))
+        if self._is_unusable is not None:
+            is_unusable = graph.reshape(self._is_unusable, [1] * len(dims))
+            y = graph.op("Where", is_unusable, graph.constant(math.nan, dtype), y)
+        y.dims = dims
+        return y
+
+    def _input(self, name: str, dtype: np.dtype[Any], dims: Dims) -> Value:
+        self.inputs.append(Value(name, dtype, dims))
+        return self.inputs[-1]
+
+    def _scaling(self, field: str) -> Scaling:
+        key = {"samples": "scaling", "responses": "target_scaling"}.get(field)
+        return Scaling(**self._info[key]) if key and is_from_a_file(self._info) else UNSCALED
+
+    def _column_names(self, field: str) -> list[str] | None:
+        is_read = field == "samples" and is_from_a_file(self._info)
+        names: list[str] | None = self._info.get(NAMES, {}).get(field)
+        return self._info["columns"]["features"] if is_read else names
+
+    def _note_columns(self, field: str, names: list[str] | None) -> None:
+        if names:
+            self.metadata.setdefault("columns", {})[field] = names
+
+    def _encoded(self, dtype: np.dtype[Any], dims: Dims) -> Value:
+        """Take a table's numbers as "samples", and each text column as an input of its own."""
+        graph, categories, parts = self._graph, self._info["categories"], []
+        names = self._column_names("samples") or [f"column_{k}" for k in range(len(categories))]
+        if width := math.prod(dims) - sum(len(own or ()) for own in categories):
+            parts.append(graph.cast(self._input("samples", dtype, (width,)), np.float64))
+            self._note_columns("samples", numeric(names, categories))
+        for name, own in zip(names, categories, strict=True):
+            if own is not None:
+                self.metadata.setdefault("categories", {})[name] = own
+                texts = graph.reshape(self._input(name, np.dtype(str), ()), [1])
+                one_hot, gaps = (
+                    graph.cast(graph.op("Equal", texts, np.array(known)), np.float64)
+                    for known in (own, sorted(GAPS - set(own)))
+                )
+                hits, misses = (graph.op("ReduceSum", x, [1]) for x in (one_hot, gaps))
+                self._mark_unusable(graph.map(lambda a, b: a + b == 0, hits, misses))
+                parts.append(graph.map(lambda x, n: fn.where(n > 0, x, fn.nan), one_hot, hits))
+        return graph.op("Concat", *parts, axis=1)
+
+    def _mark_unusable(self, flags: Value) -> None:
+        earlier = self._is_unusable
+        self._is_unusable = flags if earlier is None else self._graph.op("Or", earlier, flags)
+
+
+def _pair(scaling: Scaling, dims: Dims) -> list[Any]:
+    return [np.reshape(x, dims if len(x) > 1 else ()) for x in (scaling.offset, scaling.spread)]
+
+
+def _holding(scaling: Scaling, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type for numbers in their own units. Those like time stamps need float64."""
+    is_far = (np.abs(scaling.offset) > _MOST_SPREADS * np.array(scaling.spread)).any()
+    return np.dtype(np.float64) if is_far else dtype

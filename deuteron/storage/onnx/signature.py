@@ -1,0 +1,87 @@
+"""What a file gives if no outputs are named, and which of its inputs are integers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import layers
+import operators
+from deuteron.data.preprocessing import is_from_a_file
+from deuteron.engine.network import Network
+from deuteron.engine.passes import Source, sources
+from layers import Input, Layer
+from layers.loss.loss import Loss
+from operators.losses import TwoClasses
+
+_CUSTOMARY = "output", "logits"
+
+# If these give only whole numbers, that is what they get.
+_KEEP_ALL = (
+    *(layers.Identity, layers.Concatenation, layers.TensorPermute, layers.Tessellate),
+    *(layers.Sum, operators.Add, operators.Subtract, operators.Mod, operators.Clamp),
+)
+_KEEP_SOME = (layers.Slice,)
+_SHIFTS = operators.AddConstant, operators.SubtractConstant
+
+
+def default_outputs(network: Network, data_info: Mapping[str, Any]) -> list[Layer]:
+    """Choose the layers that a person would serve."""
+    named = [network.layer_by_name[name] for name in _CUSTOMARY if name in network.layer_by_name]
+    if named and not is_from_a_file(data_info):  # there, "output" lies before the probabilities
+        return named[:1]
+    own = [x for x in network.users_layers if not isinstance(x, layers.Dummy)]
+    if not network.reported:
+        return [x for x in own if not x.children]
+    if found := _predictions(network, own):
+        return found
+    raise ValueError("no layer looks like the model's prediction; name some with outputs=")
+
+
+def _predictions(network: Network, candidates: list[Layer]) -> list[Layer]:
+    """Find what the losses are given, or a softmax of it, as `deuteron predict` does."""
+    needs: dict[Layer, set[str]] = {}
+    learnt = set[Layer]()
+    for layer in network.layers:
+        needs[layer] = {layer.data_field} if isinstance(layer, Input) else set()
+        needs[layer].update(*(needs[parent] for parent in layer.parents))
+        learnt |= {layer} if layer.weights or learnt.intersection(layer.parents) else set()
+    features = {"samples"}.union(*(needs[layer] for layer in network.layers if layer.weights))
+    own = [x for x in candidates if needs[x] <= features and (x in learnt or not learnt)]
+
+    def compares(layer: Layer) -> bool:
+        is_loss = isinstance(layer, Loss | layers.SoftmaxCrossEntropy) and len(layer.parents) == 2
+        return is_loss or isinstance(_function(layer), TwoClasses) or not needs[layer] <= features
+
+    compared = [x for x in own if any(compares(child) for child in x.children if child in needs)]
+    # A softmax in the middle, as in attention, is not what the model predicts.
+    last = [x for x in own if isinstance(x, layers.Softmax) and (x in compared or not x.children)]
+    scores = {softmax.parents[0] for softmax in last}
+    found = [x for x in own if x in last or (x in compared and x not in scores)]
+    return found or [x for x in own if x not in network.reported][-1:]
+
+
+def index_fields(network: Network) -> set[str]:
+    """Find the fields that hold only indices, such as token ids and class numbers."""
+    uses: dict[Source, list[bool]] = defaultdict(list)  # whether each takes indices
+    indices = set[Source]()
+
+    def holds_indices(source: Source) -> bool:
+        return source in indices or (bool(uses[source]) and all(uses[source]))
+
+    for layer in reversed(network.layers):
+        outputs = [Source(layer, k) for k in range(len(layer.output_dims))]
+        gives_indices, function = all(map(holds_indices, outputs)), _function(layer)
+        is_shift = isinstance(function, _SHIFTS) and function.constant % 1 == 0
+        for k, source in enumerate(sources(layer)):
+            keeps_all = is_shift or isinstance(function, _KEEP_ALL)
+            if k in layer.index_inputs() or (gives_indices and keeps_all):
+                indices.add(source)
+            uses[source].append(gives_indices and isinstance(function, _KEEP_SOME))
+    inputs = (x for x in network.layers if isinstance(x, Input))
+    return {x.data_field for x in inputs if holds_indices(Source(x, 0))}
+
+
+def _function(layer: Layer) -> object:
+    return layer.operator if isinstance(layer, layers.OperatorLayer) else layer

@@ -84,7 +84,8 @@ def test_gpt2_takes_token_ids_and_stores_its_tied_table_once(ranks, path):
         model.export_onnx(path.with_name("loss.onnx"), "loss")
 
     on_grid((ranks, 1), work)
-    assert dtypes((session := opened(path)).get_inputs()) == {"samples": "int64"}
+    session = opened(path)
+    assert dtypes(session.get_inputs()) == {"samples": "int64"}
     logits = served(path, batch)["logits"]
     assert_allclose(logits, gpt2.logits(weights, batch["samples"]), atol=2e-5)
     losses = served(path.with_name("loss.onnx"), batch)["loss"]
@@ -215,7 +216,7 @@ def test_a_table_with_text_and_gaps_gives_what_predict_does(missing, path, rng):
     table = frame(x, np.array(["a", "b", "c"])[y])
     table.insert(1, "soil", rng.choice(["clay", "sand", "Löss"], len(x)))
     table.loc[3, "soil"], table.loc[5, "width"] = "", np.nan
-    predicted = trained_on(table, path, "--missing", missing)
+    predicted = trained_on(table, path, "--missing", missing, "--label", "species")
     about = metadata(path)
     assert about["categories"] == {"soil": ["Löss", "clay", "sand"]}
     batch = {"samples": table[about["columns"]["samples"]].values, "soil": table["soil"].to_numpy()}

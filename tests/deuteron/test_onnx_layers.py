@@ -86,7 +86,7 @@ def test_operator_at_ordinary_and_awkward_points(name, tmp_path, rng):
     if name in ("Gelu", "GeluErf", "Silu"):  # ONNX's own take -inf times 0
         found, expected = (y[batch["x0"] != -np.inf] for y in (found, expected))
     # ONNX's own activations are exact only beside 1, and sums that cancel keep their error.
-    is_absolute = name in ("Gelu", "Sigmoid", "Selu") or "CrossEntropy" in name
+    is_absolute = name in ("Gelu", "GeluErf", "Silu", "Sigmoid", "Selu") or "CrossEntropy" in name
     assert_allclose(found, expected, rtol=3e-6, atol=1e-6 if is_absolute else 2e-38)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -111,7 +111,7 @@ class Nodes:
 def needed_for(outputs: Iterable[Value]) -> list[Value]:
     """List the values that the outputs are computed from, each after those that it needs."""
 
-    def inputs(value: Any) -> Sequence[Any]:
+    def inputs(value: Any) -> list[Any]:
         return list(filter(None, value.node.inputs)) if value.node else ()
 
     ordered: list[Any] = after_dependencies(list[Any](outputs), inputs)

@@ -21,6 +21,8 @@ from operators import Operator
 # Operators that ONNX has, which a runtime computes in one pass, or within the node before.
 _NATIVE: dict[Any, Any] = {
     operators.Gelu.forward: lambda graph, op, x: graph.op("Gelu", x, approximate="tanh"),
+    operators.GeluErf.forward: lambda graph, op, x: graph.op("Gelu", x),
+    operators.Silu.forward: lambda graph, op, x: graph.op("Mul", x, graph.op("Sigmoid", x)),
     operators.Sigmoid.forward: lambda graph, op, x: graph.op(
         "Clip", graph.op("Sigmoid", x), epsilon := np.finfo(x.dtype).eps, 1 - epsilon
     ),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import layers
 from deuteron.storage.onnx.converters.registry import converter
@@ -24,12 +26,39 @@ def _entrywise_batch_norm(graph: Graph, layer: layers.BatchNormalization, x: Val
 
 @converter(layers.LayerNorm, layers.InstanceNorm)
 def _layer_norm(graph: Graph, layer: layers.LayerNorm, x: Value) -> Value:
-    (dims,), (scale, bias) = layer.input_dims, layer.affine
-    if not (group := dims[layer.first_axis :]):  # each channel has one entry
+    if not (group := layer.input_dims[0][layer.first_axis :]):  # each channel has one entry
         return graph.op("Sub", x, x)
-    ones = graph.op("Expand", 1.0, group)
+    return _normalized(graph, x, layer, group, *layer.affine)
+
+
+@converter(layers.RMSNorm)
+def _rms_norm(graph: Graph, layer: layers.RMSNorm, x: Value) -> Value:
+    """These are the nodes that ONNX Runtime fuses into one."""
+    axes, (scale, _) = range(layer.first_axis - len(layer.input_dims[0]), 0), layer.affine
+    mean = graph.op("ReduceMean", graph.op("Pow", x, 2.0), list(axes))
+    y = graph.map(lambda x, mean: x / fn.sqrt(mean + layer.epsilon), x, mean)
+    return graph.op("Mul", y, scale) if scale else y
+
+
+@converter(layers.GroupNorm)
+def _group_norm(graph: Graph, layer: layers.GroupNorm, x: Value) -> Value:
+    (dims,), size = layer.input_dims, math.prod(layer.input_dims[0]) // layer.num_groups
+    y = graph.reshape(
+        _normalized(graph, graph.reshape(x, (layer.num_groups, size)), layer, [size]), dims
+    )
+    for op, weights in zip(("Mul", "Add"), layer.affine, strict=True):
+        if weights:
+            y = graph.op(op, y, graph.op("Reshape", weights, [-1, *[1] * len(dims[1:])]))
+    return y
+
+
+def _normalized(
+    graph: Graph, x: Value, layer: Any, group: Sequence[int], scale: Any = None, bias: Any = None
+) -> Value:
+    """Normalize over the last axes, whose extents are `group`."""
+    scale = scale or graph.op("Expand", 1.0, group)
     options = {"axis": -len(group), "epsilon": float(layer.epsilon)}
-    return graph.op("LayerNormalization", x, scale or ones, bias, **options)
+    return graph.op("LayerNormalization", x, scale, bias, **options)
 
 
 @converter(layers.LocalResponseNormalization)

@@ -112,7 +112,7 @@ def needed_for(outputs: Iterable[Value]) -> list[Value]:
     """List the values that the outputs are computed from, each after those that it needs."""
 
     def inputs(value: Any) -> list[Any]:
-        return list(filter(None, value.node.inputs)) if value.node else ()
+        return list(filter(None, value.node.inputs)) if value.node else []
 
     ordered: list[Any] = after_dependencies(list[Any](outputs), inputs)
     return ordered

@@ -31,10 +31,9 @@ def default_outputs(network: Network, data_info: Mapping[str, Any]) -> list[Laye
     named = [network.layer_by_name[name] for name in _CUSTOMARY if name in network.layer_by_name]
     if named and not is_from_a_file(data_info):  # there, "output" lies before the probabilities
         return named[:1]
-    own = [x for x in network.users_layers if not isinstance(x, layers.Dummy)]
-    if not network.reported:
-        return [x for x in own if not x.children]
-    if found := _predictions(network, own):
+    own = [x for x in network.users_layers if not isinstance(x, layers.Dummy | Input)]
+    ends = [x for x in own if not x.children]
+    if found := _predictions(network, own) if network.reported else ends:
         return found
     raise ValueError("no layer looks like the model's prediction; name some with outputs=")
 

@@ -13,7 +13,6 @@ from deuteron.storage.onnx.graph import Graph
 from deuteron.storage.onnx.nodes import Value
 from dnnlib import fn
 
-
 _BY_HEAD = [0, 2, 1, 3]  # from (samples, tokens, heads, features), and back
 
 

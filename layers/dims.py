@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from dnnlib.kernels.window import Window
 
@@ -20,6 +21,34 @@ def checked_axis(name: str, axis: int, dims: Sequence[int]) -> int:
             f"{list(dims)}, not {axis}"
         )
     return axis % len(dims)
+
+
+def index_text(parts: Sequence[Any]) -> str:
+    """Write a basic NumPy index as it stands between the brackets."""
+
+    def text(part: Any) -> str:
+        if isinstance(part, slice):
+            bounds = part.start, part.stop, part.step
+            return ":".join("" if n is None else text(n) for n in bounds).removesuffix(":")
+        if isinstance(part, bool) or not (part is None or part is ... or hasattr(part, "__index__")):
+            raise TypeError(
+                f"an index is made of integers, slices, None and ..., or of slices and one list, "
+                f"not of {part!r}; Gather takes indices from a layer"
+            )
+        return "None" if part is None else "..." if part is ... else str(operator.index(part))
+
+    return ", ".join(map(text, parts))
+
+
+def parsed_index(text: str) -> tuple[Any, ...]:
+    """Read what `index_text` writes."""
+
+    def part(word: str) -> Any:
+        if ":" in word:
+            return slice(*(int(n) if n.strip() else None for n in word.split(":", 2)))
+        return None if word == "None" else ... if word == "..." else int(word)
+
+    return tuple(part(word.strip()) for word in text.split(",") if word.strip())
 
 
 def require_dims(what: str, found: Sequence[int], fits: bool, expected: str) -> None:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from layers.layer import Layer
 from layers.naming import as_list
+from layers.node import Node
+
+if TYPE_CHECKING:
+    from layers.layer import Layer
 
 
 def traverse_layer_graph(layers: Layer | Iterable[Layer]) -> Iterator[Layer]:
@@ -13,7 +17,7 @@ def traverse_layer_graph(layers: Layer | Iterable[Layer]) -> Iterator[Layer]:
     connected = list(dict.fromkeys(as_list(layers)))
     seen = set(connected)
     for layer in connected:  # grows as it goes
-        if not isinstance(layer, Layer):
+        if not isinstance(layer, Node):
             raise TypeError(f"expected a layer, not {layer!r}")
         for other in layer.parents + layer.children:
             if other not in seen:

@@ -15,11 +15,12 @@ from distmat.comm.alarm import Alarm
 from distmat.layout.distribution import Pair, pair_name
 from dnnlib.core.placeholder import Array
 from dnnlib.expression import Function
+from layers.arithmetic import Arithmetic
 from layers.dims import Dims as Dims
 from layers.dims import same_axes
 from layers.initializers import Initializer
 from layers.naming import as_list, check_name
-from layers.node import OPTIONS, Node
+from layers.node import OPTIONS
 from layers.strategy import Blocked, strategy_mesh
 from layers.weights import Spread, Weights, WeightsProxy, WeightsShape
 from operators.declared.arguments import checked_count, unknown
@@ -64,7 +65,7 @@ class Placement(NamedTuple):
     weights: list[Spread]
 
 
-class Layer(Node):
+class Layer(Arithmetic):
     """The base of all layers (`lbann::Layer`). Positional arguments are its parents.
 
     A subclass declares its arguments as annotated attributes, and overrides what it needs of
@@ -137,6 +138,11 @@ class Layer(Node):
         A layer with an `output_per_child` returns a list.
         """
         return self.common_input_dims()
+
+    def why_dims_wait(self) -> str | None:
+        """Say what `setup_dims` lacks before the model is set up, if anything."""
+        is_linked = len(self.parents) == self.num_parents or (self.parents and not self.num_parents)
+        return None if is_linked else f"the {self.label} has {len(self.parents)} parent(s) so far"
 
     def whole_axes(self) -> Sequence[int]:
         """The axes of a sample that must not be split over ranks. Inputs are moved to suit."""
@@ -266,9 +272,12 @@ class Layer(Node):
         self._check_options()
         self.input_dims, self.grid, self.dtype = input_dims, grid, as_dtype(self.datatype, dtype)
         self.output_dtype = self.dtype
-        dims: Any = self.setup_dims()
-        self.output_dims = list(map(_checked_dims, dims if self.output_per_child else [dims]))
+        self.output_dims = self.checked_output_dims()
         self._place()
+
+    def checked_output_dims(self) -> list[Dims]:
+        dims: Any = self.setup_dims()
+        return list(map(_checked_dims, dims if self.output_per_child else [dims]))
 
     def _place(self) -> None:
         """Choose the layer's distribution on its grid, and declare its weights in theirs."""
@@ -364,6 +373,33 @@ class Layer(Node):
         if found != expected and (expected is not None or not found):
             count = "at least 1" if expected is None else expected
             raise ValueError(f"it needs {count} parent layer(s), but has {found}")
+
+
+class Comparison(Layer):
+    """The result of `==` or `<`, which joins the graph only when it is first used as a layer.
+
+    Python itself compares layers, as in `layer in layers`, and that must change nothing.
+    """
+
+    def __bool__(self) -> bool:
+        if (truth := object.__getattribute__(self, "truth")) is None:
+            raise TypeError(
+                "a layer has no values yet, so `if`, `and`, `max` and `min` cannot compare it; "
+                "use Select, &, Max or Min"
+            )
+        return bool(truth)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__class__":
+            return Comparison
+        own = object.__getattribute__(self, "__dict__")
+        result = own["make"]()
+        own.clear()
+        own.update(vars(result))
+        object.__setattr__(self, "__class__", type(result))
+        for parent in result.parents:
+            parent.children = [self if x is result else x for x in parent.children]
+        return getattr(self, name)
 
 
 def form_name(form: Form) -> str:

@@ -88,6 +88,7 @@ class OperatorLayer(Layer):
         body |= {name: a.default for name, a in operator.arguments.items() if not a.required}
         layer: Any = type(operator.__name__, (_NamedOperatorLayer,), body)
         layer.arguments = operator.arguments
+        layer.share_names_with_methods()
         return layer  # type: ignore[no-any-return]
 
 

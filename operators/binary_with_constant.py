@@ -5,6 +5,9 @@ The constant is an argument of the compiled loop, so all its values share one ke
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 from dnnlib import fn
 from dnnlib.expression import Expr
 from operators.binary import if_greater
@@ -53,6 +56,38 @@ class ConstantSubtract(_WithConstant):
 
     def backward(self, x: Expr, dy: Expr) -> Expr:
         return -dy
+
+
+class DivideConstant(_WithConstant):
+    type = "divide by constant"
+
+    def forward(self, x: Expr) -> Expr:
+        return x / self.constant
+
+    def backward(self, x: Expr, dy: Expr) -> Expr:
+        return dy / self.constant
+
+
+class PowConstant(_WithConstant):
+    """The power xᶜ. A small whole exponent multiplies, and so has a kernel of its own."""
+
+    type = "power with constant"
+
+    def forward(self, x: Expr) -> Any:
+        return _power(x, self.constant)
+
+    def backward(self, x: Expr, dy: Expr) -> Any:
+        return dy * self.constant * _power(x, self.constant - 1) if self.constant else 0.0
+
+
+def _power(x: Expr, exponent: float) -> Any:
+    if abs(exponent) == 0.5:
+        root = fn.sqrt(x)
+    elif abs(exponent) in (1, 2, 3, 4):
+        root = math.prod([x] * (int(abs(exponent)) - 1), start=x)
+    else:
+        return x**exponent if exponent else 1.0
+    return root if exponent > 0 else 1 / root
 
 
 class MaxConstant(_WithConstant):

@@ -33,11 +33,11 @@ class Table(NamedTuple):
 def of_explanation(plan: Explanation) -> list[Table]:
     heading = (
         f"One step on {plan.batch_size:,} samples, for rank {plan.rank} of a "
-        f"{_by(plan.grid, 'x')} grid ({plan.dtype}, {plan.backend} backend)"
+        f"{times(plan.grid, 'x')} grid ({plan.dtype}, {plan.backend} backend)"
     )
     layers = "layer", "type", "dims", "input", "output", "Gemm", "flops", "bytes out", "received"
     weights = [
-        [w.name, _by(w.dims), w.layout, _bytes(w.bytes), _bytes(w.state_bytes)]
+        [w.name, times(w.dims), w.layout, _bytes(w.bytes), _bytes(w.state_bytes)]
         for layer in plan.layers
         for w in layer.weights
     ]
@@ -71,7 +71,7 @@ def of_estimates(machine: Machine, estimates: Sequence[Estimate]) -> Table:
     if machine.memory_bandwidth < math.inf:
         rates.append(f"memory {_metric(machine.memory_bandwidth, 'B/s')}")
     rows = [
-        [f"{e.ranks:,}", _by(e.grid, "x")]
+        [f"{e.ranks:,}", times(e.grid, "x")]
         + [in_seconds(time) for time in (e.compute, e.communication, e.seconds)]
         + [f"{estimates[0].seconds / e.seconds:.2f}" if e.seconds else "", in_units(e.memory)]
         for e in estimates
@@ -84,7 +84,7 @@ def _layer_row(layer: LayerCost) -> list[str]:
     return [
         layer.name,
         layer.type,
-        _distinct(map(_by, layer.dims)),
+        _distinct(map(times, layer.dims)),
         _distinct(layer.input_layouts),
         _distinct(layer.output_layouts),
         layer.gemm_variant,
@@ -148,7 +148,7 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _by(dims: Sequence[int], sign: str = "×") -> str:
+def times(dims: Sequence[int], sign: str = "×") -> str:
     return sign.join(map(str, dims))
 
 

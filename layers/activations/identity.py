@@ -39,6 +39,21 @@ class Dummy(StopGradient):
     """A child that uses nothing, as for a piece of a Slice that is not wanted."""
 
 
+class TrainingSwitch(Layer):
+    """y is the first input in training, and the second otherwise. Both are computed."""
+
+    can_split_samples = True
+
+    num_parents = 2
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        copy(inputs[not self.step.training], *outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        copy(output_grads[0], input_grads[not self.step.training])
+        entrywise_map(lambda: 0.0, out=input_grads[self.step.training])
+
+
 class IdentityZero(Identity):
     """The identity, or with `freeze=True` zero in both directions."""
 

@@ -34,6 +34,9 @@ class RowwiseWeightsNorms(Layer):
 
     num_parents = 0
 
+    def why_dims_wait(self) -> str:
+        return f"the {self.label} takes its dims from its weights"
+
     def setup_dims(self) -> Dims:
         if len(self.weights) != 1 or not self.weights[0].is_declared:
             raise ValueError("it needs one weights object, and a hint_layer that uses them too")

@@ -74,12 +74,16 @@ class Unpooling(WholeSampleLayer):
 
     num_dims: int | None = None
 
+    def why_dims_wait(self) -> str | None:
+        is_linked = len(self.parents) == 1 and isinstance(self.hint_layer, Pooling)
+        return None if is_linked else f"the {self.label} needs a parent and a Pooling"
+
     def setup_dims(self) -> Dims:
         pool = self.hint_layer
         assert isinstance(pool, Pooling)
         found, pooled, self.window = self.input_dims[0], pool.output_dims[0], pool.window
         require_dims("its input", found, found == pooled, f"{list(pooled)} of its hint_layer")
-        return self.input_dims[1]
+        return pool.input_dims[0]
 
     def forward(self, x: Array, original: Array, y: Array) -> None:
         maxima = dnnlib.empty(x.shape, x.dtype, "C")

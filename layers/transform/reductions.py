@@ -103,22 +103,30 @@ class ChannelwiseMean(TensorLayer):
 
 
 class MultiDimReduction(WholeSampleLayer):
-    """The sum, product, max or min over `axes`, which are removed. Ties share a gradient."""
+    """The sum, mean, product, max or min over `axes`. Ties share a gradient.
+
+    The axes are removed, or with `keepdims` left with an extent of 1.
+    """
 
     axes: Ints
-    mode: Literal["sum", "add", "product", "mul", "max", "maximum", "min", "minimum"] = "sum"
+    mode: Literal["sum", "add", "mean", "product", "mul", "max", "maximum", "min", "minimum"] = "sum"
+    keepdims: bool = False
 
     def setup_dims(self) -> Dims:
         (dims,) = self.input_dims
         reduced = {checked_axis("each of axes", axis, dims) for axis in self.axes}
         self.op: Any = _SYNONYMS.get(self.mode, self.mode)
         self.kept = tuple(1 if axis in reduced else n for axis, n in enumerate(dims))
-        return tuple(n for axis, n in enumerate(dims) if axis not in reduced) or (1,)
+        self.count = math.prod(dims) // math.prod(self.kept)
+        left = tuple(n for axis, n in enumerate(dims) if axis not in reduced)
+        return self.kept if self.keepdims else left or (1,)
 
     def forward(self, x: Array, y: Array) -> None:
         self.y = y.reshape(y.shape[0], *self.kept)
         if self.op == "product":
             _product(x, self.y)
+        elif self.op == "mean":
+            dnnlib.reduce(lambda x: x / self.count, x, out=self.y)
         else:
             dnnlib.reduce(lambda x: x, x, out=self.y, op=self.op)
 
@@ -126,6 +134,8 @@ class MultiDimReduction(WholeSampleLayer):
         dy = dy.reshape(self.y.shape)
         if self.op == "sum":
             dnnlib.copy(dy, dx)
+        elif self.op == "mean":
+            dnnlib.entrywise(lambda dy: dy / self.count, dy, out=dx)
         elif self.op == "product":
             _product_gradient(x, dy, dx)
         else:

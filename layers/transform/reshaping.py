@@ -10,11 +10,15 @@ import numpy as np
 import dnnlib
 from distmat import STAR, DistMatrix, copy
 from distmat.layout.distribution import Pair
+from distmat.layout.layout import as_slices
+from distmat.tensor.tensor import as_tensor
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.ufuncs import add_rows, take_rows
 from layers.activations.identity import Identity
-from layers.layer import Dims, Layer, Matrices
-from layers.tensors import WholeSampleLayer, samples
+from layers.dims import parsed_index
+from layers.layer import Dims, Form, Layer, Matrices
+from layers.strategy import REPLICA, Blocked, within_sample
+from layers.tensors import TensorLayer, WholeSampleLayer, samples
 from operators.declared.arguments import Ints
 
 
@@ -59,6 +63,85 @@ class TensorPermute(WholeSampleLayer):
 
     def _permuted(self, x: Array) -> Array:
         return x.transpose(0, *(1 + axis for axis in self.axes))
+
+
+class StridedSlice(WholeSampleLayer):
+    """y = x[`index`], for a basic NumPy index as text, such as "1:, ::-2, None, 0"."""
+
+    index: str
+
+    def setup_dims(self) -> Dims:
+        (dims,), self.parts = self.input_dims, parsed_index(self.index)
+        try:
+            return np.broadcast_to(0, dims)[self.parts].shape or (1,)
+        except IndexError as error:
+            raise IndexError(f"[{self.index}] does not fit the dims {list(dims)}: {error}") from None
+
+    def forward(self, x: Array, y: Array) -> None:
+        part = x[:, *self.parts]
+        dnnlib.copy(part, y.reshape(part.shape))
+
+    def backward(self, x: Array, dy: Array, dx: Array) -> None:
+        if (part := dx[:, *self.parts]).size < dx.size:
+            dnnlib.fill(dx, 0)
+        dnnlib.copy(dy.reshape(part.shape), part)
+
+
+class Broadcast(TensorLayer):
+    """The input, repeated as NumPy would to combine it with `dims`, or with its `hint_layer`.
+
+    If that changes nothing, it costs nothing. Otherwise a rank needs all of x for its samples, and
+    the gradient is partial over the ranks that divide y.
+    """
+
+    dims: Ints = ()
+
+    def setup_dims(self) -> Dims:
+        (given,), other = self.input_dims, self.hinted("dims")
+        try:
+            dims = np.broadcast_shapes(given, other)
+        except ValueError:
+            raise ValueError(
+                f'the dims {list(given)} of "{self.parents[0].name}" and {list(other)} do not '
+                "broadcast; counted from the last axis, extents must be equal or 1"
+            ) from None
+        self.padded = (1,) * (len(dims) - len(given)) + given
+        return dims
+
+    def whole_axes(self) -> Sequence[int]:
+        return () if self.input_dims == self.output_dims else range(len(self.padded))
+
+    def split_dims(self) -> Dims:
+        return self.output_dims[0]
+
+    def input_form(self, index: int) -> Form | None:
+        if self.mesh and self.whole_axes():
+            return Blocked(self.mesh.merged(within_sample(self.mesh), REPLICA), self.padded)
+        return super().input_form(index)
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        if self.whole_axes():
+            dnnlib.copy(*self._blocks(inputs[0], outputs[0]))
+        else:
+            copy(*inputs, *outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        (dy,), (dx,) = output_grads, input_grads
+        if not self.whole_axes():
+            copy(dy, dx)
+            return
+        if self.mesh:
+            dnnlib.fill(dx.local, 0)
+        total, repeats = self._blocks(dx, dy)
+        if repeats.size:
+            dnnlib.reduce(lambda dy: dy, repeats, out=total)
+        dx.mark_partial(dx.layout.redundant_dims)
+
+    def _blocks(self, x: DistMatrix, y: DistMatrix) -> tuple[Array, Array]:
+        """Return this rank's block of y, behind the part of x that it repeats."""
+        source, target = as_tensor(x, self.padded), as_tensor(y, self.output_dims[0])
+        own = zip(self.padded, as_slices(target.owned[1:]), strict=True)
+        return source.local[:, *(part if n > 1 else slice(None) for n, part in own)], target.local
 
 
 class Tessellate(Layer):

@@ -6,11 +6,16 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+import dnnlib
 from distmat import DistMatrix, entrywise_map
+from distmat.layout.layout import as_slices
+from distmat.tensor.tensor import as_tensor
 from dnnlib import fn
 from layers.layer import Dims, Layer, Matrices
 from layers.tensors import counters, global_indices
-from operators.declared.arguments import Ints
+from operators.declared.arguments import Floats, Ints
 
 
 class Input(Layer):
@@ -42,6 +47,9 @@ class Input(Layer):
             )
         self.dims = self.dims or found
 
+    def why_dims_wait(self) -> str | None:
+        return None if self.dims else f"pass dims= to the Input of the field {self.data_field!r}"
+
     def setup_dims(self) -> Dims:
         return self.dims or ()
 
@@ -50,7 +58,7 @@ class Input(Layer):
 
 
 class Constant(Layer):
-    """A layer whose every entry is `value`."""
+    """A layer whose every entry is `value`, or whose every sample is `values`, in C order."""
 
     can_split_samples = True
 
@@ -58,12 +66,22 @@ class Constant(Layer):
 
     value: float = 0.0
     num_neurons: Ints = ()
+    values: Floats = ()
 
     def setup_dims(self) -> Dims:
-        return self.hinted("num_neurons")
+        dims = self.hinted("num_neurons")
+        if len(self.values) not in (0, math.prod(dims)):
+            raise ValueError(f"it has {len(self.values)} values for the dims {list(dims)}")
+        return dims
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
-        entrywise_map(lambda: self.value, out=outputs)
+        if not self.values:
+            entrywise_map(lambda: self.value, out=outputs)
+            return
+        y = as_tensor(outputs[0])
+        with np.errstate(over="ignore"):
+            sample = np.array(self.values, self.dtype).reshape(y.shape[1:])
+        dnnlib.copy(sample[as_slices(y.owned[1:])].copy(), y.local)
 
 
 class MiniBatchIndex(Layer):

@@ -111,6 +111,10 @@ class _Signature:
         )
 
 
+class Unbound:
+    """A mark for a base class whose attributes are no defaults for its subclasses' arguments."""
+
+
 class Declared:
     """A base class whose annotated attributes are its arguments, unless private or a `ClassVar`.
 
@@ -135,10 +139,7 @@ class Declared:
                 declared.pop(name, None)
             elif not name.startswith("_"):
                 declared[name] = Argument.from_hint(name, _resolved(hint, cls))
-        cls.arguments = {
-            name: replace(arg, default=getattr(cls, name, None), required=not hasattr(cls, name))
-            for name, arg in declared.items()
-        }
+        cls.arguments = {name: _with_default(arg, cls) for name, arg in declared.items()}
 
     def __init__(self, *values: Any, **named: Any) -> None:
         in_order = dict(zip(self.arguments, values, strict=False))
@@ -154,7 +155,8 @@ class Declared:
         return type(self).__name__
 
     def argument_values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.arguments}
+        own = vars(self)
+        return {name: own[name] if name in own else getattr(self, name) for name in self.arguments}
 
     def check_arguments(self) -> None:
         """Check the arguments again, now that they are about to be used."""
@@ -200,6 +202,13 @@ class Declared:
         values = self.argument_values().items()
         shown = (f"{k}={v!r}" for k, v in values if v != self.arguments[k].default)
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _with_default(argument: Argument, cls: type) -> Argument:
+    owner = next((base for base in cls.__mro__ if argument.name in vars(base)), None)
+    if owner is None or Unbound in owner.__bases__:
+        return replace(argument, default=None, required=True)
+    return replace(argument, default=getattr(cls, argument.name), required=False)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:

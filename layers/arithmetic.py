@@ -242,7 +242,9 @@ def _checked(x: Any) -> Any:
     """Return a layer as it is, and anything else as an array of numbers."""
     if isinstance(x, Arithmetic):
         if getattr(x, "output_per_child", False):
-            raise TypeError(f"the {x.label} has several outputs; put an Identity behind it for each")
+            raise TypeError(
+                f"the {x.label} has several outputs; put an Identity behind it for each"
+            )
         return x
     if (array := np.asarray(x)).dtype.kind not in "biuf":
         raise TypeError(

@@ -30,7 +30,9 @@ def index_text(parts: Sequence[Any]) -> str:
         if isinstance(part, slice):
             bounds = part.start, part.stop, part.step
             return ":".join("" if n is None else text(n) for n in bounds).removesuffix(":")
-        if isinstance(part, bool) or not (part is None or part is ... or hasattr(part, "__index__")):
+        if isinstance(part, bool) or not (
+            part is None or part is ... or hasattr(part, "__index__")
+        ):
             raise TypeError(
                 f"an index is made of integers, slices, None and ..., or of slices and one list, "
                 f"not of {part!r}; Gather takes indices from a layer"

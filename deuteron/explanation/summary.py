@@ -21,7 +21,9 @@ def print_summary(model: BaseModel) -> None:
         network = new_network(model, {}, "float32", get_backend("numpy"), Grid.tall())
     rows, counts = [], dict[Weights, int]()
     for layer in network.layers:
-        forms = dict.fromkeys(form_name(layer.output_form(k)) for k in range(len(layer.output_dims)))
+        forms = dict.fromkeys(
+            form_name(layer.output_form(k)) for k in range(len(layer.output_dims))
+        )
         shapes = ", ".join(map(times, layer.output_dims))
         rows.append([layer.name, type(layer).__name__, shapes, ", ".join(forms), ""])
         for w in layer.weights:

@@ -109,7 +109,9 @@ class MultiDimReduction(WholeSampleLayer):
     """
 
     axes: Ints
-    mode: Literal["sum", "add", "mean", "product", "mul", "max", "maximum", "min", "minimum"] = "sum"
+    mode: Literal["sum", "add", "mean", "product", "mul", "max", "maximum", "min", "minimum"] = (
+        "sum"
+    )
     keepdims: bool = False
 
     def setup_dims(self) -> Dims:

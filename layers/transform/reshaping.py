@@ -75,7 +75,9 @@ class StridedSlice(WholeSampleLayer):
         try:
             return np.broadcast_to(0, dims)[self.parts].shape or (1,)
         except IndexError as error:
-            raise IndexError(f"[{self.index}] does not fit the dims {list(dims)}: {error}") from None
+            raise IndexError(
+                f"[{self.index}] does not fit the dims {list(dims)}: {error}"
+            ) from None
 
     def forward(self, x: Array, y: Array) -> None:
         part = x[:, *self.parts]

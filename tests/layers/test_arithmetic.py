@@ -49,7 +49,7 @@ PLACES = [
 
 @pytest.mark.parametrize("text", ANY_DIMS + KNOWN_DIMS)
 @pytest.mark.parametrize(("shape", "options"), PLACES, ids=["alone", "cyclic", "blocks"])
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=2)
 def test_values_and_gradients_are_numpys(text, shape, options, reference_backend):
     rng = np.random.default_rng(0)
     batch = {"a": rng.uniform(-1, 1, (BATCH, *A)), "b": rng.uniform(-1, 1, (BATCH, *B))}
@@ -57,29 +57,32 @@ def test_values_and_gradients_are_numpys(text, shape, options, reference_backend
     def formula(a, b):
         return eval(text, {"np": np, "ROW": ROW, "a": a, "b": b})
 
-    def expected(*offsets):
-        return np.array([formula(a + offsets[0], b + offsets[1]) for a, b in zip(*batch.values(), strict=True)])
+    def expected(offsets):
+        pairs = zip(batch["a"] + offsets["a"], batch["b"] + offsets["b"], strict=True)
+        return np.array([formula(a, b) for a, b in pairs])
 
-    def on_each(grid, is_known):
-        a, b = (
-            Offset(lbann.Input(data_field=field, dims=dims if is_known else None), **options)
-            for field, dims in (("a", A), ("b", B))
-        )
-        y = formula(a, b)
-        assert not is_known or y.shape == values.shape[1:]
-        model = lbann.Model(objective_function=lbann.L2Norm2(y), layers=[a, b])
-        model.setup(BATCH, {"a": A, "b": B}, grid=grid, dtype="float64")
-        assert_allclose(model.predict(batch, y), values, atol=1e-13)
-        found = model.gradients(batch)[1]
-        for layer, gradient in zip((a, b), gradients, strict=True):
-            (own,) = (g for name, g in found.items() if name.startswith(f"{layer.name}_"))
-            assert_allclose(own.sum(0).reshape(gradient.shape) if own.size > gradient.size else own.reshape(gradient.shape), gradient, atol=1e-6)
+    def on_each(grid):
+        for is_known in (True, False)[: 1 + (text in ANY_DIMS)]:
+            a, b = (
+                Offset(
+                    lbann.Input(data_field=name, dims=dims[name] if is_known else None),
+                    weights=lbann.Weights(name=name),
+                    **options,
+                )
+                for name in dims
+            )
+            y = formula(a, b)
+            assert not is_known or y.shape == values.shape[1:]
+            model = lbann.Model(objective_function=lbann.L2Norm2(y), layers=[a, b])
+            model.setup(BATCH, dims, grid=grid, dtype="float64")
+            assert_allclose(model.predict(batch, y), values, atol=1e-13)
+            for name, found in model.gradients(batch)[1].items():
+                assert_allclose(found, gradients[name], atol=1e-6)
 
-    offsets = [np.zeros(A), np.zeros(B)]
-    values = expected(*offsets)
-    gradients = [numerical_gradient(lambda: (expected(*offsets) ** 2).sum() / BATCH, x) for x in offsets]
-    for is_known in (True, False)[: 1 + (text in ANY_DIMS)]:
-        on_grid(shape, lambda grid, is_known=is_known: on_each(grid, is_known))
+    dims = {"a": A, "b": B}
+    values = expected(zeros := {name: np.zeros(dims[name]) for name in dims})
+    gradients = numerical_gradient(lambda at: (expected(at) ** 2).sum() / BATCH, zeros)
+    on_grid(shape, on_each)
 
 
 def sample(*dims):

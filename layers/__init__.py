@@ -2,7 +2,8 @@
 
 Reading order: `node`, `layer`, `weights`, `initializers`, then `learning.fully_connected` and any
 other family; many build on `tensors`. `strategy` says how a sample is split in blocks,
-`operator_layer` applies an operator, `graph` walks a graph of layers, and `proto` stores one.
+`operator_layer` applies an operator, `arrays` gives layers NumPy's arithmetic, `graph` walks a
+graph of layers, and `proto` stores one.
 """
 
 import operators as _operators
@@ -13,6 +14,7 @@ from layers.activations.identity import (
     IdentityZero,
     Split,
     StopGradient,
+    TrainingSwitch,
 )
 from layers.activations.relu import Elu, LeakyRelu, Relu
 from layers.activations.softmax import ChannelwiseSoftmax, LogSoftmax, Softmax
@@ -69,7 +71,7 @@ from layers.transform.reductions import (
     Reduction,
     Variance,
 )
-from layers.transform.reshaping import Reshape, TensorPermute, Tessellate
+from layers.transform.reshaping import Broadcast, Reshape, StridedSlice, TensorPermute, Tessellate
 from layers.transform.sources import (
     Bernoulli,
     Constant,
@@ -91,6 +93,7 @@ __all__ = [
     "BatchwiseReduceSum",
     "Bernoulli",
     "BilinearResize",
+    "Broadcast",
     "CategoricalAccuracy",
     "ChannelwiseFullyConnected",
     "ChannelwiseMean",
@@ -170,10 +173,12 @@ __all__ = [
     "Sort",
     "Split",
     "StopGradient",
+    "StridedSlice",
     "Sum",
     "TensorPermute",
     "Tessellate",
     "TopKCategoricalAccuracy",
+    "TrainingSwitch",
     "Uniform",
     "UniformInitializer",
     "Unpooling",

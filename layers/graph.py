@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
 from layers.naming import as_list
-from layers.node import Node
 
-if TYPE_CHECKING:
-    from layers.layer import Layer
+Layer = TypeVar("Layer", bound=Any)  # a layer works its shape out with this module
 
 
 def traverse_layer_graph(layers: Layer | Iterable[Layer]) -> Iterator[Layer]:
@@ -17,7 +15,7 @@ def traverse_layer_graph(layers: Layer | Iterable[Layer]) -> Iterator[Layer]:
     connected = list(dict.fromkeys(as_list(layers)))
     seen = set(connected)
     for layer in connected:  # grows as it goes
-        if not isinstance(layer, Node):
+        if not hasattr(layer, "children"):
             raise TypeError(f"expected a layer, not {layer!r}")
         for other in layer.parents + layer.children:
             if other not in seen:
@@ -29,7 +27,7 @@ def traverse_layer_graph(layers: Layer | Iterable[Layer]) -> Iterator[Layer]:
 
 def dependencies(layer: Layer) -> list[Layer]:
     """The layers that must be set up before this one."""
-    return layer.parents + as_list(layer.hint_layer)
+    return [*layer.parents, *as_list(layer.hint_layer)]
 
 
 def after_dependencies(

@@ -15,12 +15,12 @@ from distmat.comm.alarm import Alarm
 from distmat.layout.distribution import Pair, pair_name
 from dnnlib.core.placeholder import Array
 from dnnlib.expression import Function
-from layers.arithmetic import Arithmetic
+from layers.arrays.arithmetic import Arithmetic
 from layers.dims import Dims as Dims
 from layers.dims import same_axes
 from layers.initializers import Initializer
 from layers.naming import as_list, check_name
-from layers.node import OPTIONS
+from layers.node import OPTIONS, Node
 from layers.strategy import Blocked, strategy_mesh
 from layers.weights import Spread, Weights, WeightsProxy, WeightsShape
 from operators.declared.arguments import checked_count, unknown
@@ -65,7 +65,7 @@ class Placement(NamedTuple):
     weights: list[Spread]
 
 
-class Layer(Arithmetic):
+class Layer(Node, Arithmetic):
     """The base of all layers (`lbann::Layer`). Positional arguments are its parents.
 
     A subclass declares its arguments as annotated attributes, and overrides what it needs of

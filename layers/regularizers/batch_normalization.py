@@ -40,6 +40,9 @@ class _BatchNormalization(Layer):
     decay: float = 0.9
     epsilon: float = 1e-5
 
+    statistics = "by_mode"
+    unbiased_running_variance = False
+
     def _setup(self, dims: Dims, affine: bool, bessel: bool, group_size: int) -> None:
         if not (0 <= self.decay <= 1 and 0 <= self.epsilon < math.inf):
             raise ValueError(
@@ -48,20 +51,23 @@ class _BatchNormalization(Layer):
         ones = ConstantInitializer(value=1)
         self.scale = self.declare_weights("scale", dims, initializer=ones) if affine else None
         self.bias = self.declare_weights("bias", dims) if affine else None
+        averages = {"running_mean": None, "running_variance": ones}
         self.running = [
-            self.declare_weights("running_mean", dims, trainable=False),
-            self.declare_weights("running_variance", dims, initializer=ones, trainable=False),
+            self.declare_weights(name, dims, initializer=first, trainable=False)
+            for name, first in averages.items()
+            if self.statistics != "batch"
         ]
+        self.keeps_averages = self.statistics == "by_mode"
         self.lost, self.group_size = int(bessel), group_size
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         tensor, output = as_tensors(self, *inputs, *outputs)
         self.own = as_slices(tensor.owned[1:2]) if self.mesh else ()  # of the weights' channels
         x, y = _block(tensor), _block(output)
-        if self.step.training:
+        if self._uses_batch:
             self.group = _Group(tensor, self.group_size)
             mean, variance = self._statistics(x)
-            if self.step.updates and self.group.any_has_variance:
+            if self.step.updates and self.keeps_averages and self.group.any_has_variance:
                 self._track(tensor, mean, variance)
         else:
             mean, variance = map(self._per_channel, self.running)
@@ -85,7 +91,7 @@ class _BatchNormalization(Layer):
             for weights, total, factor in ((self.bias, sums[0], 1), (self.scale, sums[1], self.t)):
                 with weights.gradient_term() as term, writing_block(term, self.own) as own:
                     dnnlib.entrywise(np.multiply, total, factor, out=own[None])
-        if not self.step.training:
+        if not self._uses_batch:
             dnnlib.entrywise(lambda a, dy: a * dy, self.a, dy, out=dx)
         elif self.wants_gradient[0]:
             self.group.comm.allreduce(sums)
@@ -100,6 +106,10 @@ class _BatchNormalization(Layer):
                 out=dx,
             )
 
+    @property
+    def _uses_batch(self) -> bool:
+        return self.step.training if self.keeps_averages else self.statistics == "batch"
+
     def _statistics(self, x: Array) -> tuple[Array, Array]:
         group, shape = self.group, (1, x.shape[1], 1)
         total, squares = (dnnlib.empty(shape, np.float64) for _ in range(2))
@@ -113,8 +123,11 @@ class _BatchNormalization(Layer):
         dnnlib.entrywise(lambda s: s / m if group.count > 1 else 1.0, squares, out=variance)
         return mean, variance
 
-    def _track(self, x: DistTensor, *statistics: Array) -> None:
-        for weights, statistic in zip(self.running, statistics, strict=True):
+    def _track(self, x: DistTensor, mean: Array, variance: Array) -> None:
+        if self.unbiased_running_variance and not self.lost:
+            n, biased, variance = self.group.count, variance, dnnlib.empty(mean.shape, self.dtype)
+            dnnlib.entrywise(lambda v: v * (n / max(n - 1, 1)), biased, out=variance)
+        for weights, statistic in zip(self.running, (mean, variance), strict=True):
             new = dnnlib.empty(weights.values.local_shape, self.dtype)
             with writing_block(new, self.own) as own:
                 dnnlib.copy(self.group.averaged(statistic[0]), own)
@@ -130,7 +143,11 @@ class BatchNormalization(_BatchNormalization):
     """A layer that gives each channel mean 0 and variance 1 over the mini-batch, then rescales it.
 
     The weights are the scale, the bias, the running mean and the running variance. The variance
-    is the unbiased one, unless `no_bessel_correction` is set.
+    is the unbiased one, unless `no_bessel_correction` is set. PyTorch's rule is that together
+    with `unbiased_running_variance`. Without `affine` there is no scale and no bias.
+
+    `statistics` of "running" freezes the averages and uses them in training too. "batch" keeps no
+    averages, and uses the mini-batch's statistics outside training too.
 
     Statistics are global. A positive `statistics_group_size` takes them over that many ranks at a
     time, or as many more as hold whole samples, and so makes results depend on the rank count.
@@ -141,6 +158,9 @@ class BatchNormalization(_BatchNormalization):
 
     statistics_group_size: int = 0
     no_bessel_correction: bool = False
+    unbiased_running_variance: bool = False
+    affine: bool = True
+    statistics: Literal["by_mode", "running", "batch"] = "by_mode"
     scale_init: float = 0.0
     bias_init: float = 0.0
     stats_aggregation: Literal["", "local", "node_local", "global"] = ""
@@ -151,7 +171,7 @@ class BatchNormalization(_BatchNormalization):
     def setup_data(self) -> None:
         sizes = {"local": 1, "node_local": ranks_per_node() or 0, "global": 0}
         size = sizes.get(self.stats_aggregation, self.statistics_group_size)
-        self._setup(self.input_dims[0][:1], True, not self.no_bessel_correction, size)
+        self._setup(self.input_dims[0][:1], self.affine, not self.no_bessel_correction, size)
 
 
 class EntrywiseBatchNormalization(_BatchNormalization):

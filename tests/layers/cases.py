@@ -361,6 +361,34 @@ CASES = [
     ),
     Case(lbann.Concatenation, {}, lambda *xs: np.concatenate(xs, 1), [(1, 2), (3, 2), (2, 2)]),
     Case(lbann.Concatenation, {"axis": 1}, lambda *xs: np.concatenate(xs, 2), [DIMS, (2, 1)]),
+    Case(
+        lbann.StridedSlice,
+        {"index": "-1, ::-2, None, 1:"},
+        lambda x: x[:, -1, ::-2, None, 1:],
+        [IMAGE],
+    ),
+    Case(lbann.StridedSlice, {"index": "1, 2"}, lambda x: x[:, 1, 2:]),
+    Case(lbann.Broadcast, {"dims": [3]}, lambda x: x),
+    Case(
+        lbann.Broadcast, {"dims": [2, 1, 4]}, lambda x: np.tile(x[:, None], (1, 2, 1, 4)), [(5, 1)]
+    ),
+    Case(lbann.TrainingSwitch, {}, lambda a, b: a, TWO, otherwise=lambda a, b: b),
+    Case(
+        lbann.MultiDimReduction,
+        {"axes": -1, "mode": "mean", "keepdims": True},
+        lambda x: x.mean(-1, keepdims=True),
+    ),
+    Case(
+        lbann.Constant,
+        {"values": range(40), "num_neurons": IMAGE},
+        lambda: every_sample(np.arange(40.0).reshape(IMAGE)),
+        [],
+    ),
+    Case(
+        lbann.BatchNormalization,
+        {"statistics": "batch", "affine": False, "epsilon": 0.1},
+        lambda x: normalized(x, (0, 2), 0.1, 1),
+    ),
     Case(lbann.Tessellate, {"dims": [4, 3]}, lambda x: np.tile(x, (1, 2, 3)), [(2, 1)]),
     Case(lbann.Tessellate, {"dims": [5, 2]}, lambda x: np.tile(x, (1, 3, 1))[:, :5, :2]),
     Case(lbann.TensorPermute, {"axes": [2, 0, 1]}, lambda x: x.transpose(0, 3, 1, 2), [IMAGE]),

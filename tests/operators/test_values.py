@@ -186,6 +186,8 @@ TABLE = {
     "SubtractConstant": ("subtract constant", lambda x: x - C, lambda x: 1),
     "ConstantSubtract": ("subtract from constant", lambda x: C - x, lambda x: -1),
     "Scale": ("scale", lambda x: C * x, lambda x: C),
+    "DivideConstant": ("divide by constant", lambda x: x / C, lambda x: 1 / C),
+    "PowConstant": ("power with constant", lambda x: x**C, lambda x: C / x ** (1 - C)),
     "MaxConstant": ("max constant", lambda x: np.maximum(x, C), lambda x: wins(x, C)),
     "MinConstant": ("min constant", lambda x: np.minimum(x, C), lambda x: wins(C, x)),
     "EqualConstant": ("equals constant", lambda x: x == C),
@@ -216,6 +218,7 @@ LINEAR = [
     "AddConstant",
     "SubtractConstant",
     "ConstantSubtract",
+    "DivideConstant",
     "Scale",
 ]
 

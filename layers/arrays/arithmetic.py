@@ -5,17 +5,18 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from layers import shapes
+from layers.arrays import shapes
+from layers.arrays.names import METHODS, ArgumentAndMethod, Derived, shared_name
 from layers.dims import Dims, checked_axis, index_text
 from layers.naming import as_list
-from layers.node import Node
-from operators.declared.arguments import Unbound
+from operators.declared.arguments import Declared, Unbound
 
+Layer: TypeAlias = Any  # the class itself builds on this module
 Axes: TypeAlias = int | Iterable[int] | None
 Operand: TypeAlias = "Arithmetic | ArrayLike"
 
@@ -39,32 +40,22 @@ _WITH_NUMBER = {
 }
 
 
-def _operator(kind: str, reflected: bool = False) -> Callable[[Any, Operand], Arithmetic]:
-    def apply(self: Arithmetic, other: Operand) -> Arithmetic:
+def _operator(kind: str, reflected: bool = False) -> Callable[[Any, Operand], Layer]:
+    def apply(self: Arithmetic, other: Operand) -> Layer:
         return combined(kind, other, self) if reflected else combined(kind, self, other)
 
     return apply
 
 
-def _comparison(kind: str) -> Callable[[Any, Operand], Arithmetic]:
-    def compare(self: Arithmetic, other: Operand) -> Arithmetic:
+def _comparison(kind: str) -> Callable[[Any, Operand], Layer]:
+    def compare(self: Arithmetic, other: Operand) -> Layer:
         _common_dims([self, _checked(other)])
         return _pending(partial(combined, kind, self, other), None)
 
     return compare
 
 
-class _Derived:
-    """A property that gives way to an attribute, which a user's own layer may have set."""
-
-    def __init__(self, compute: Callable[[Any], Any]) -> None:
-        self.compute, self.__doc__ = compute, compute.__doc__
-
-    def __get__(self, layer: Any, owner: type) -> Any:
-        return self if layer is None else self.compute(layer)
-
-
-class Arithmetic(Node, Unbound):
+class Arithmetic(Declared, Unbound):
     """What lets a layer stand for the array of one sample, as in `(x - x.mean()) @ w[:, :4]`.
 
     Axes and shapes are those of one sample, and broadcast as in NumPy. A scalar has the shape (1,),
@@ -92,19 +83,19 @@ class Arithmetic(Node, Unbound):
 
     @classmethod
     def share_names_with_methods(cls) -> None:
-        for name in cls.arguments.keys() & {"transpose", "sum", "mean", "max", "min", "reshape"}:
+        for name in cls.arguments.keys() & METHODS.keys():
             if not cls.arguments[name].required:
-                setattr(cls, name, _ArgumentAndMethod(name, cls.arguments[name].default))
+                setattr(cls, name, ArgumentAndMethod(name, cls.arguments[name].default))
 
-    @_Derived
+    @Derived
     def shape(self) -> Dims:
         """The dims of one sample of the output. They are known once those of the Inputs are."""
         if isinstance(dims := shapes.dims_of(_checked(self), afresh=True), str):
             raise ValueError(f"the shape of the {self.label} is not known yet: {dims}")
         return dims
 
-    @_Derived
-    def T(self) -> Arithmetic:
+    @Derived
+    def T(self) -> Any:
         return Arithmetic.transpose(self)
 
     __add__, __radd__ = _operator("Add"), _operator("Add", True)
@@ -126,22 +117,22 @@ class Arithmetic(Node, Unbound):
     def __ne__(self, other: object) -> Any:
         return _equality("NotEqual", self, other, self is not other)
 
-    def __neg__(self) -> Arithmetic:
+    def __neg__(self) -> Layer:
         return made("Negative", self)
 
-    def __abs__(self) -> Arithmetic:
+    def __abs__(self) -> Layer:
         return made("Abs", self)
 
-    def __invert__(self) -> Arithmetic:
+    def __invert__(self) -> Layer:
         return made("LogicalNot", self)
 
-    def __matmul__(self, other: Operand) -> Arithmetic:
+    def __matmul__(self, other: Operand) -> Layer:
         return _product(self, other)
 
-    def __rmatmul__(self, other: Operand) -> Arithmetic:
+    def __rmatmul__(self, other: Operand) -> Layer:
         return _product(other, self)
 
-    def __getitem__(self, key: Any) -> Arithmetic:
+    def __getitem__(self, key: Any) -> Layer:
         """Take integers, slices, `None` and `...`, or else one list of indices among slices."""
         parts = key if isinstance(key, tuple) else (key,)
         lists = [k for k, part in enumerate(parts) if isinstance(part, list | np.ndarray)]
@@ -150,38 +141,44 @@ class Arithmetic(Node, Unbound):
             return _taken(self, rest, lists[0], np.asarray(parts[lists[0]]))
         return made("StridedSlice", self, index=index_text(parts))
 
-    def reshape(self, *shape: int | Iterable[int]) -> Arithmetic:
+    @shared_name
+    def reshape(self, *shape: int | Iterable[int]) -> Layer:
         """The same entries with another shape, of which one extent may be -1."""
         if 0 in (dims := _flat(shape) or [1]):
             raise ValueError(f"cannot reshape to {dims}; write -1 for the extent to be inferred")
         return made("Reshape", self, dims=dims)
 
-    def transpose(self, *axes: int | Iterable[int]) -> Arithmetic:
+    @shared_name
+    def transpose(self, *axes: int | Iterable[int]) -> Layer:
         """Reorder the axes as `numpy.transpose` does: name them all, or none to reverse them."""
         order = _flat(axes) or range(len(Arithmetic.shape.compute(self)))[::-1]
         return made("TensorPermute", self, axes=[k + len(order) * (k < 0) for k in order])
 
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Arithmetic:
+    @shared_name
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Layer:
         return _reduced(self, "sum", axis, keepdims)
 
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Arithmetic:
+    @shared_name
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Layer:
         return _reduced(self, "mean", axis, keepdims)
 
-    def max(self, axis: Axes = None, keepdims: bool = False) -> Arithmetic:
+    @shared_name
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Layer:
         return _reduced(self, "max", axis, keepdims)
 
-    def min(self, axis: Axes = None, keepdims: bool = False) -> Arithmetic:
+    @shared_name
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Layer:
         return _reduced(self, "min", axis, keepdims)
 
 
-def made(kind: str, *parents: Any, like: Any = None, **arguments: Any) -> Any:
+def made(kind: str, *parents: Any, like: Any = None, **arguments: Any) -> Layer:
     """Make a layer that lies like its latest operand. If it is refused, the graph is as it was."""
     operands = sorted(map(_checked, [*parents, *as_list(like)]), key=lambda x: -x.serial)
     options = {
         name: next((v for x in operands if (v := getattr(x, name)) not in (None, {})), None)
         for name in _INHERITED
     }
-    layer = Arithmetic.built_in[kind](*parents, **options | arguments)
+    layer: Layer = Arithmetic.built_in[kind](*parents, **options | arguments)
     try:
         _dims(layer)
     except Exception:
@@ -191,7 +188,7 @@ def made(kind: str, *parents: Any, like: Any = None, **arguments: Any) -> Any:
     return layer
 
 
-def combined(kind: str, a: Operand, b: Operand) -> Any:
+def combined(kind: str, a: Operand, b: Operand) -> Layer:
     """Apply an operator of two inputs to operands that broadcast. One may be a number or array."""
     a, b = _checked(a), _checked(b)
     for x, number, variant in zip((a, b), (b, a), _WITH_NUMBER.get(kind, ()), strict=False):
@@ -215,7 +212,7 @@ def broadcast(*operands: Any) -> list[Any]:
 
 def _dims(x: Any) -> Dims | None:
     if isinstance(x, np.ndarray):
-        return x.shape
+        return tuple(x.shape)
     try:
         dims = shapes.dims_of(x)
     except ValueError:  # unless an earlier layer has been edited since
@@ -230,7 +227,7 @@ def _common_dims(operands: Iterable[Any]) -> Dims | None:
     try:
         return np.broadcast_shapes(*found)
     except ValueError:
-        named = (x.label if isinstance(x, Node) else "an array" for x in operands)
+        named = (x.label if isinstance(x, Arithmetic) else "an array" for x in operands)
         listed = " and ".join(f"{dims} of {x}" for dims, x in zip(found, named, strict=True))
         raise ValueError(
             f"the shapes {listed} do not broadcast; counted from the last axis, extents must be "
@@ -263,7 +260,7 @@ def _flat(values: Iterable[Any]) -> list[Any]:
     return [n for group in values for n in as_list(group)]
 
 
-def _reduced(x: Arithmetic, mode: str, axis: Axes, keepdims: bool) -> Any:
+def _reduced(x: Arithmetic, mode: str, axis: Axes, keepdims: bool) -> Layer:
     if axis is not None:
         return made("MultiDimReduction", x, axes=axis, mode=mode, keepdims=keepdims)
     if mode in ("sum", "mean"):
@@ -274,19 +271,21 @@ def _reduced(x: Arithmetic, mode: str, axis: Axes, keepdims: bool) -> Any:
     return made("Reshape", y, dims=[1] * count) if count > 1 else y
 
 
-def _product(a: Operand, b: Operand) -> Any:
-    """NumPy's `matmul`: a vector is a row on the left or a column on the right; stacks broadcast."""
+def _product(a: Operand, b: Operand) -> Layer:
+    """NumPy's `matmul`: a vector is a row on the left or a column on the right."""
     operands = _checked(a), _checked(b)
     left, right = map(_dims, operands)
     if () in (left, right) or (left and right and left[-1] != right[-2:][0]):
         raise ValueError(f"cannot multiply the shapes {left} and {right}; the inner extents differ")
     like = next(x for x in operands if isinstance(x, Arithmetic))
     if left is None or right is None:
-        return made("MatMul", *(x if isinstance(x, Node) else _constant(x, like) for x in operands))
+        return made(
+            "MatMul", *(x if isinstance(x, Arithmetic) else _constant(x, like) for x in operands)
+        )
     matrices = (1, *left)[-2:], right[-2:] if len(right) > 1 else (*right, 1)
     stack, factors = np.broadcast_shapes(left[:-2], right[:-2]), []
     for x, dims, matrix in zip(operands, (left, right), matrices, strict=True):
-        x = x if isinstance(x, Node) else _constant(x, like)
+        x = x if isinstance(x, Arithmetic) else _constant(x, like)
         x = made("Reshape", x, dims=matrix) if len(dims) == 1 else x
         is_whole = _dims(x) == (*stack, *matrix)
         factors.append(x if is_whole else made("Broadcast", x, dims=(*stack, *matrix)))
@@ -294,7 +293,7 @@ def _product(a: Operand, b: Operand) -> Any:
     return y if _dims(y) == dims else made("Reshape", y, dims=dims or 1)
 
 
-def _taken(x: Arithmetic, slices: list[slice], axis: int, indices: Any) -> Any:
+def _taken(x: Arithmetic, slices: list[slice], axis: int, indices: Any) -> Layer:
     dims = Arithmetic.shape.compute(x)
     places = np.arange(dims[checked_axis("the axis of a list", axis, dims)])[indices]
     if places.ndim != 1 or not places.size:
@@ -303,53 +302,13 @@ def _taken(x: Arithmetic, slices: list[slice], axis: int, indices: Any) -> Any:
     return made("Gather", x, _constant(places, x), axis=axis)
 
 
-def _equality(kind: str, x: Arithmetic, other: object, truth: bool) -> Any:
+def _equality(kind: str, x: Arithmetic, other: Any, truth: bool) -> Any:
     if not isinstance(other, Arithmetic | numbers.Real | np.ndarray | list | tuple):
         return NotImplemented
-    return _pending(partial(combined, kind, x, other), truth)
+    return _pending(partial(combined, kind, x, cast(Any, other)), truth)
 
 
-def _pending(make: Callable[[], Any], truth: bool | None) -> Any:
-    pending = object.__new__(Arithmetic.built_in["Comparison"])
+def _pending(make: Callable[[], Any], truth: bool | None) -> Layer:
+    pending: Layer = object.__new__(Arithmetic.built_in["Comparison"])
     object.__getattribute__(pending, "__dict__").update(make=make, truth=truth)
     return pending
-
-
-class _ArgumentAndMethod:
-    """An argument that has a method's name, as FullyConnected's `transpose`. It serves as both."""
-
-    def __init__(self, name: str, default: Any) -> None:
-        self.name, self.default = name, default
-
-    def __set__(self, layer: Any, value: Any) -> None:
-        vars(layer)[self.name] = getattr(value, "plain", value)
-
-    def __get__(self, layer: Any, owner: type) -> Any:
-        value = self.default if layer is None else vars(layer).get(self.name, self.default)
-        if layer is None or "input_dims" in vars(layer) or not isinstance(value, int | float):
-            return value
-        number: Any = (_CallableInt if isinstance(value, int) else _CallableFloat)(value)
-        number.plain, number.method = value, partial(getattr(Arithmetic, self.name), layer)
-        return number
-
-
-class _CallableNumber:
-    plain: Any
-    method: Any
-
-    def __call__(self, *values: Any, **named: Any) -> Any:
-        return self.method(*values, **named)
-
-    def __repr__(self) -> str:
-        return repr(self.plain)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return type(self.plain), (self.plain,)
-
-
-class _CallableInt(_CallableNumber, int):
-    pass
-
-
-class _CallableFloat(_CallableNumber, float):
-    pass

@@ -53,6 +53,7 @@ __all__ = [
     "Acosh",
     "AdaGrad",
     "Adam",
+    "AdamW",
     "Add",
     "AddConstant",
     "Argmax",
@@ -70,6 +71,7 @@ __all__ = [
     "BooleanAccuracy",
     "BooleanFalseNegative",
     "BooleanFalsePositive",
+    "Broadcast",
     "Callback",
     "CallbackAdaptiveLearningRate",
     "CallbackCheckGradients",
@@ -120,6 +122,7 @@ __all__ = [
     "Deconvolution",
     "DistEmbedding",
     "Divide",
+    "DivideConstant",
     "Dropout",
     "Dummy",
     "Elu",
@@ -138,12 +141,14 @@ __all__ = [
     "Gather",
     "Gaussian",
     "Gelu",
+    "GeluErf",
     "GlorotNormalInitializer",
     "GlorotUniformInitializer",
     "Greater",
     "GreaterConstant",
     "GreaterEqual",
     "GreaterEqualConstant",
+    "GroupNorm",
     "Hadamard",
     "HeNormalInitializer",
     "HeUniformInitializer",
@@ -204,12 +209,15 @@ __all__ = [
     "Pooling",
     "PositionEmbedding",
     "Pow",
+    "PowConstant",
     "PythonMetric",
+    "RMSNorm",
     "RMSprop",
     "Reciprocal",
     "Reduction",
     "Relu",
     "Reshape",
+    "Rotary",
     "Rotation",
     "Round",
     "RowwiseWeightsNorms",
@@ -226,6 +234,7 @@ __all__ = [
     "Sigmoid",
     "SigmoidBinaryCrossEntropy",
     "Sign",
+    "Silu",
     "Sin",
     "Sinh",
     "Slice",
@@ -239,9 +248,11 @@ __all__ = [
     "Square",
     "SquaredDifference",
     "StopGradient",
+    "StridedSlice",
     "Subtract",
     "SubtractConstant",
     "Sum",
+    "Swiglu",
     "Tan",
     "Tanh",
     "TensorPermute",
@@ -249,6 +260,7 @@ __all__ = [
     "TopKCategoricalAccuracy",
     "Trainer",
     "TrainingState",
+    "TrainingSwitch",
     "Uniform",
     "UniformInitializer",
     "Unpooling",
@@ -290,6 +302,17 @@ class Adam(optimizers.Adam):
         beta2: float | None = 0.999,
         eps: float | None = 1e-08,
         adamw_weight_decay: float | None = 0.0,
+    ) -> None: ...
+
+class AdamW(optimizers.AdamW):
+    """PyTorch's AdamW, with its defaults: Adam, and a `weight_decay` λ apart from the gradient."""
+    def __init__(
+        self,
+        learn_rate: float | None = 0.001,
+        beta1: float | None = 0.9,
+        beta2: float | None = 0.999,
+        eps: float | None = 1e-08,
+        weight_decay: float | None = 0.01,
     ) -> None: ...
 
 class Add(layers.OperatorLayer):
@@ -334,6 +357,7 @@ class Attention(layers.Attention):
         causal: bool | None = False,
         scale: float | None = None,
         keep_prob: float | None = 1.0,
+        additive: bool | None = False,
         **options: Unpack[_LayerOptions],
     ) -> None: ...
 
@@ -346,6 +370,9 @@ class BatchNormalization(layers.BatchNormalization):
         epsilon: float | None = 1e-05,
         statistics_group_size: int | None = 0,
         no_bessel_correction: bool | None = False,
+        unbiased_running_variance: bool | None = False,
+        affine: bool | None = True,
+        statistics: Literal["by_mode", "running", "batch"] | None = "by_mode",
         scale_init: float | None = 0.0,
         bias_init: float | None = 0.0,
         stats_aggregation: Literal["", "local", "node_local", "global"] | None = "",
@@ -391,6 +418,15 @@ class BooleanFalseNegative(layers.OperatorLayer):
 class BooleanFalsePositive(layers.OperatorLayer):
     """y = op(x₁, …), in either layout and with no communication. `ops` holds the one operator."""
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
+
+class Broadcast(layers.Broadcast):
+    """The input, repeated as NumPy would to combine it with `dims`, or with its `hint_layer`."""
+    def __init__(
+        self,
+        *inputs: _Layers,
+        dims: int | Iterable[int] | None = (),
+        **options: Unpack[_LayerOptions],
+    ) -> None: ...
 
 class CallbackAdaptiveLearningRate(callbacks.CallbackAdaptiveLearningRate):
     """Multiplies the rate by `amt`, after `patience` + 1 epochs without a lower training loss."""
@@ -668,12 +704,13 @@ class Concatenation(layers.Concatenation):
     ) -> None: ...
 
 class Constant(layers.Constant):
-    """A layer whose every entry is `value`."""
+    """A layer whose every entry is `value`, or whose every sample is `values`, in C order."""
     def __init__(
         self,
         *inputs: _Layers,
         value: float | None = 0.0,
         num_neurons: int | Iterable[int] | None = (),
+        values: float | Iterable[float] | None = (),
         **options: Unpack[_LayerOptions],
     ) -> None: ...
 
@@ -775,6 +812,12 @@ class DistEmbedding(layers.DistEmbedding):
 class Divide(layers.OperatorLayer):
     """y = op(x₁, …), in either layout and with no communication. `ops` holds the one operator."""
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
+
+class DivideConstant(layers.OperatorLayer):
+    """y = op(x₁, …), in either layout and with no communication. `ops` holds the one operator."""
+    def __init__(
+        self, *inputs: _Layers, constant: float | None = 0.0, **options: Unpack[_LayerOptions]
+    ) -> None: ...
 
 class Dropout(layers.Dropout):
     """A layer that in training keeps each entry with probability `keep_prob`, divided by that."""
@@ -895,6 +938,10 @@ class Gelu(layers.OperatorLayer):
     """GELU in its tanh form: x·(1 + tanh u)/2 = x·σ(2u), where u = √(2/π)·(x + 0.044715·x³)."""
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
 
+class GeluErf(layers.OperatorLayer):
+    """GELU in its exact form, PyTorch's default: x·Φ(x), where Φ(x) = (1 + erf(x/√2))/2."""
+    def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
+
 class GlorotNormalInitializer(layers.GlorotNormalInitializer):
     """Normal values with the variance 2 / (fan-in + fan-out)."""
     def __init__(self) -> None: ...
@@ -921,6 +968,18 @@ class GreaterEqualConstant(layers.OperatorLayer):
     """y = op(x₁, …), in either layout and with no communication. `ops` holds the one operator."""
     def __init__(
         self, *inputs: _Layers, constant: float | None = 0.0, **options: Unpack[_LayerOptions]
+    ) -> None: ...
+
+class GroupNorm(layers.GroupNorm):
+    """A layer that gives each of `num_groups` runs of a sample's channels mean 0 and variance 1."""
+    def __init__(
+        self,
+        *inputs: _Layers,
+        num_groups: int | None = None,
+        epsilon: float | None = 1e-05,
+        scale: bool | None = True,
+        bias: bool | None = True,
+        **options: Unpack[_LayerOptions],
     ) -> None: ...
 
 class Hadamard(layers.Hadamard):
@@ -1128,13 +1187,14 @@ class Mod(layers.OperatorLayer):
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
 
 class MultiDimReduction(layers.MultiDimReduction):
-    """The sum, product, max or min over `axes`, which are removed. Ties share a gradient."""
+    """The sum, mean, product, max or min over `axes`. Ties share a gradient."""
     def __init__(
         self,
         *inputs: _Layers,
         axes: int | Iterable[int] | None = None,
-        mode: Literal["sum", "add", "product", "mul", "max", "maximum", "min", "minimum"]
+        mode: Literal["sum", "add", "mean", "product", "mul", "max", "maximum", "min", "minimum"]
         | None = "sum",
+        keepdims: bool | None = False,
         **options: Unpack[_LayerOptions],
     ) -> None: ...
 
@@ -1212,6 +1272,23 @@ class Pow(layers.OperatorLayer):
     """The power aᵇ. The gradient for b is NaN unless a > 0."""
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
 
+class PowConstant(layers.OperatorLayer):
+    """The power xᶜ. A small whole exponent multiplies, and so has a kernel of its own."""
+    def __init__(
+        self, *inputs: _Layers, constant: float | None = 0.0, **options: Unpack[_LayerOptions]
+    ) -> None: ...
+
+class RMSNorm(layers.RMSNorm):
+    """y = scale·x / √(mean(x²) + ε) over dims[start_dim:], which is by default the last axis."""
+    def __init__(
+        self,
+        *inputs: _Layers,
+        epsilon: float | None = 1e-06,
+        scale: bool | None = True,
+        start_dim: int | None = -1,
+        **options: Unpack[_LayerOptions],
+    ) -> None: ...
+
 class RMSprop(optimizers.RMSprop):
     """AdaGrad that forgets: c ← ρ·c + (1 − ρ)·g², for ρ = `decay_rate`."""
     def __init__(
@@ -1244,6 +1321,17 @@ class Reshape(layers.Reshape):
         self,
         *inputs: _Layers,
         dims: int | Iterable[int] | None = (),
+        **options: Unpack[_LayerOptions],
+    ) -> None: ...
+
+class Rotary(layers.Rotary):
+    """A layer that turns pair k of the features of token t by the angle t·frequencies[k]."""
+    def __init__(
+        self,
+        *inputs: _Layers,
+        base: float | None = 10000.0,
+        frequencies: float | Iterable[float] | None = (),
+        interleaved: bool | None = False,
         **options: Unpack[_LayerOptions],
     ) -> None: ...
 
@@ -1346,6 +1434,10 @@ class Sign(layers.OperatorLayer):
     """The sign of x: −1, 0 or 1, and NaN for NaN."""
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
 
+class Silu(layers.OperatorLayer):
+    """The sigmoid linear unit x·σ(x), also called swish."""
+    def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
+
 class Sin(layers.OperatorLayer):
     """y = op(x₁, …), in either layout and with no communication. `ops` holds the one operator."""
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
@@ -1417,6 +1509,15 @@ class StopGradient(layers.StopGradient):
     """y = x, with no gradient."""
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
 
+class StridedSlice(layers.StridedSlice):
+    """y = x[`index`], for a basic NumPy index as text, such as "1:, ::-2, None, 0"."""
+    def __init__(
+        self,
+        *inputs: _Layers,
+        index: str | PathLike[str] | None = None,
+        **options: Unpack[_LayerOptions],
+    ) -> None: ...
+
 class Subtract(layers.OperatorLayer):
     """y = op(x₁, …), in either layout and with no communication. `ops` holds the one operator."""
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
@@ -1429,6 +1530,10 @@ class SubtractConstant(layers.OperatorLayer):
 
 class Sum(layers.Sum):
     """y = x₁ + x₂ + …, and every input's gradient is dy."""
+    def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
+
+class Swiglu(layers.OperatorLayer):
+    """Silu(gate)·up, the middle of a gated MLP (Shazeer, 2020). Backprop needs only its inputs."""
     def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
 
 class Tan(layers.OperatorLayer):
@@ -1466,6 +1571,10 @@ class TopKCategoricalAccuracy(layers.TopKCategoricalAccuracy):
         axis: int | None = None,
         **options: Unpack[_LayerOptions],
     ) -> None: ...
+
+class TrainingSwitch(layers.TrainingSwitch):
+    """y is the first input in training, and the second otherwise. Both are computed."""
+    def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
 
 class Uniform(layers.Uniform):
     """Uniform noise; two zeros mean 0 to 1. With `training_only`, otherwise the midpoint."""

@@ -15,6 +15,12 @@ from dnnlib.operations import GOLDEN_GAMMA, MIX_1, MIX_2
 inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
 """The decorator of functions that must be inlined, or their caller's loop would not vectorize."""
 
+pasted = njit(inline="always", error_model="numpy", no_cpython_wrapper=True)
+"""The decorator of functions with a loop that may work in place.
+
+An `inline` one is vectorized before its caller is known, behind a check that its pointers differ.
+"""
+
 outlined = njit(error_model="numpy", no_cpython_wrapper=True)
 
 

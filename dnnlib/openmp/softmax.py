@@ -11,7 +11,16 @@ from dnnlib.core.backend import Task
 from dnnlib.core.memory import same_view
 from dnnlib.core.placeholder import Array
 from dnnlib.openmp import slices, vecmath
-from dnnlib.openmp.scalar import SHORT_SUM, accumulate, inline, is_single, larger, like, select
+from dnnlib.openmp.scalar import (
+    SHORT_SUM,
+    accumulate,
+    inline,
+    is_single,
+    larger,
+    like,
+    pasted,
+    select,
+)
 
 _SAFE_SUMS = 1e-2, 1e36  # between these, exp has lost nothing that matters, even in float32
 
@@ -35,7 +44,7 @@ def _exp(x: Any, below_one: bool) -> Any:
     return vecmath.exp_below_one(float32(x)) if below_one else vecmath.exp(float32(x))
 
 
-@inline
+@pasted
 def _sum_of_exps(n: int, x: Any, m: Any, below_one: bool, y: Any, keep: bool) -> Any:
     total = 0.0
     for start in range(0, n, SHORT_SUM):
@@ -60,7 +69,7 @@ def weighted_sum(n: int, weights: Any, x: Any, unweighted: bool) -> Any:
     return like(x[0], total)
 
 
-@inline
+@pasted
 def forward(
     n: int, x: Any, y: Any, alpha: float, beta: float, unshifted: bool, log: bool, adds: bool
 ) -> None:
@@ -81,7 +90,7 @@ def forward(
         y[k] = new + b * y[k] if adds else new
 
 
-@inline
+@pasted
 def backward(
     n: int, y: Any, dy: Any, dx: Any, alpha: float, beta: float, log: bool, adds: bool
 ) -> None:

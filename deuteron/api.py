@@ -22,6 +22,7 @@ from deuteron.optimizers import (
     NoOptimizer,
     Optimizer,
     RMSprop,
+    WeightsGroup,
 )
 from deuteron.training.callbacks import *
 from deuteron.training.trainer import Trainer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,15 @@ from numpy.typing import DTypeLike
 
 from deuteron.compat.options import model_options
 from deuteron.engine.feed import Batch
-from deuteron.objective import BaseMetric, Metric, ObjectiveFunction, PythonMetric, reported_layers
+from deuteron.objective import (
+    TOTAL,
+    BaseMetric,
+    Metric,
+    PythonMetric,
+    layer_terms_of,
+    objectives_of,
+    reported_layers,
+)
 from deuteron.optimizers import Optimizer
 from deuteron.runtime.model import BaseModel, locked
 from deuteron.runtime.setup import InputDims
@@ -41,6 +49,9 @@ class Model(BaseModel):
     An edit of the model, its layers or its `optimizer` takes effect at the next step, or raises.
     A pickle or a deep copy holds all of its `state`, and every rank must make it. Threads that
     share a model take turns.
+
+    `objective_function` may be a dict of several objectives by name, such as a GAN's two. Then
+    `train_step` is told which to take, and `run` takes them in turn on each mini-batch.
 
     With a `micro_batch_size`, a step takes that many samples at a time, and accumulates gradients.
     `epoch_size` tells schedules how many samples of `train_step` make an epoch.
@@ -74,10 +85,9 @@ class Model(BaseModel):
         self.micro_batch_size, self.epoch_size = micro_batch_size, epoch_size
         self.optimizer = None
         # As in LBANN, a script may still add to the objective and the lists that it has passed.
-        is_whole = isinstance(objective_function, ObjectiveFunction)
-        self.objective_function = (
-            objective_function if is_whole else ObjectiveFunction(objective_function)
-        )
+        objectives = objectives_of(objective_function)
+        is_named = isinstance(objective_function, Mapping)
+        self.objective_function = objectives if is_named else objectives[TOTAL]
         self.metrics = metrics if isinstance(metrics, list) else as_list(metrics)
         self.callbacks: list[Callback] = (
             callbacks if isinstance(callbacks, list) else as_list(callbacks)
@@ -87,15 +97,26 @@ class Model(BaseModel):
                 raise TypeError(
                     f"metrics must be Metric objects, as in Metric(layer), not {metric!r}"
                 )
-        reported = reported_layers(self.objective_function.layer_terms, self.metrics)
+        reported = reported_layers(layer_terms_of(objectives), self.metrics)
         self.layers = list(traverse_layer_graph(as_list(layers) + reported))
         used = (w for layer in self.layers for w in layer.weights)
         self.weights = list(dict.fromkeys([*used, *as_list(weights)]))
         super().__init__()
 
     @locked
-    def train_step(self, batch: Batch) -> float:
+    def train_step(
+        self,
+        batch: Batch,
+        objective: str | None = None,
+        only: Any = None,
+        learn_rate: float | None = None,
+    ) -> float:
         """Update the weights once. Returns the objective before the update.
+
+        `objective` names one of several. The step trains the weights that it depends on, or `only`
+        those, given as Weights objects, layers, names or patterns. All others keep their values and
+        their optimizer's state. A `learn_rate` is for this step, in place of the optimizer's and of
+        any schedule's. Groups keep their ratio to it.
 
         >>> import deuteron as lbann
         >>> y = lbann.FullyConnected(lbann.Input(data_field="samples"), num_neurons=1)
@@ -105,7 +126,7 @@ class Model(BaseModel):
         >>> model.train_step(batch) > model.train_step(batch)
         True
         """
-        return steps.train_step(self, self.callbacks, batch)
+        return steps.train_step(self, self.callbacks, batch, objective, only, learn_rate)
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
         """Compute the model's outputs, as `deuteron.evaluate(self, inputs)` does."""
@@ -122,11 +143,15 @@ class Model(BaseModel):
         dtype: DTypeLike | None = None,
         backend: str | Backend | None = None,
         rank: int | None = None,
+        objective: str | None = None,
+        only: Any = None,
     ) -> Explanation:
         """Tell what a training step costs a rank, on any grid, without running or allocating it.
 
         `grid` may be (rows, columns) or a number of ranks, and need not exist. `rank` is 0, which
         has the largest shards, or for a Grid this rank. What is left out is as at `setup`.
+        `objective` and `only` are as for `train_step`. Of several objectives, the default is the
+        first.
         """
         from deuteron.explanation.planning import planned_grid, planner
 
@@ -139,8 +164,8 @@ class Model(BaseModel):
             dtype = as_dtype(dtype, old.network.dtype)
         if batch_size is None:
             raise TypeError("the model is not set up, so explain needs a batch_size")
-        explain = planner(self, batch_size, input_dims or {}, optimizer, as_dtype(dtype), backend)
-        return explain(planned_grid(grid, rank))
+        settings = batch_size, input_dims or {}, optimizer, as_dtype(dtype), backend
+        return planner(self, *settings, objective, only)(planned_grid(grid, rank))
 
     @locked
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from layers import Layer, Weights
-from layers.naming import as_list
+from layers.naming import as_list, blaming, check_name
 from operators.declared.arguments import Argument
+
+TOTAL = "objective"
+"""The name of a model's one objective, and of the sum of several."""
 
 _SCALE = Argument("scale", float, default=1.0)
 
@@ -41,9 +44,18 @@ class L2WeightRegularization:
 
 
 class ObjectiveFunction:
-    """A sum of terms. A bare layer stands for its `LayerTerm`."""
+    """A sum of terms. A bare layer stands for its `LayerTerm`.
 
-    def __init__(self, terms: Any = ()) -> None:
+    It trains all the weights that it depends on, or `only` those. They are given as for a
+    `WeightsGroup`: as Weights objects, layers, names or patterns.
+    """
+
+    only: list[Any] | None = None
+
+    def __init__(self, terms: Any = (), only: Any = None) -> None:
+        if isinstance(terms, Mapping):
+            raise TypeError("pass several objectives as Model(objective_function={name: ...})")
+        self.only = None if only is None else as_list(only)
         self.terms: list[LayerTerm | L2WeightRegularization] = []
         for term in as_list(terms):
             self.add_term(term)
@@ -56,6 +68,8 @@ class ObjectiveFunction:
         self, term: Layer | LayerTerm | L2WeightRegularization | ObjectiveFunction
     ) -> None:
         if isinstance(term, ObjectiveFunction):
+            if term.only is not None:
+                raise ValueError("only is for a whole objective; pass it to the outer one")
             self.terms += term.terms
         elif isinstance(term, Layer):
             self.terms.append(LayerTerm(term))
@@ -66,6 +80,29 @@ class ObjectiveFunction:
                 "a term of the objective function must be a layer, a LayerTerm or an "
                 f"L2WeightRegularization, not {term!r}"
             )
+
+
+def objectives_of(given: Any) -> dict[str, ObjectiveFunction]:
+    """Return what a model has as its `objective_function`, by name."""
+
+    def whole(part: Any) -> ObjectiveFunction:
+        return part if isinstance(part, ObjectiveFunction) else ObjectiveFunction(part)
+
+    if not isinstance(given, Mapping) or not given:
+        return {TOTAL: whole(() if isinstance(given, Mapping) else given)}
+    if TOTAL in given and len(given) > 1:
+        raise ValueError(f'"{TOTAL}" names the sum of all objectives; give that one another name')
+    objectives = {}
+    for name, part in given.items():
+        with blaming(f"the objective {name!r}"):
+            check_name(name)
+            objectives[name] = whole(part)
+    return objectives
+
+
+def layer_terms_of(given: Any) -> list[LayerTerm]:
+    """List the layer terms of all of a model's objectives."""
+    return [term for objective in objectives_of(given).values() for term in objective.layer_terms]
 
 
 class BaseMetric:

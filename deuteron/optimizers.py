@@ -2,23 +2,64 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from distmat import STAR, DistArray, DistMatrix, entrywise_map, reduce
 from dnnlib import fn
+from layers.naming import as_list
 from operators.declared.arguments import Declared, unknown
 
 _TINY = 1e-37  # just above float32's subnormal numbers
 
 
+class WeightsGroup(Declared):
+    """Some `weights` with a rate or a decay of their own, among an optimizer's `groups`.
+
+    They are given as Weights objects, as layers, by the names of either, or by patterns for the
+    names of weights. What the group leaves out stays as the optimizer has it. Where groups overlap,
+    each setting is that of the last group that has it.
+
+    >>> import deuteron as lbann
+    >>> x = lbann.Input(data_field="samples", dims=2)
+    >>> y = lbann.FullyConnected(x, num_neurons=1, has_bias=True, name="y")
+    >>> biases = lbann.WeightsGroup("*bias*", learn_rate=0.002, weight_decay=0)
+    >>> (model := lbann.Model(objective_function=y)).setup(1, {}, lbann.AdamW(groups=[biases]))
+    >>> dict(model.learn_rates)
+    {'y_linearity_weights': 0.001, 'y_bias_weights': 0.002}
+    """
+
+    weights: tuple[Any, ...]
+    learn_rate: float | None = None
+    weight_decay: float | None = None
+
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        _require_sizes(self)
+
+
 class Optimizer(Declared):
-    """An optimizer: `update(w, g, *state, *scalars)` computes the new w and state with `fn`."""
+    """An optimizer: `update(w, g, *state, *scalars)` computes the new w and state with `fn`.
+
+    Every optimizer takes `groups`, a list of `WeightsGroup`.
+    """
 
     update: ClassVar[Callable[..., Any]]
 
     learn_rate: float = 0.0
+
+    def __init__(
+        self, *values: Any, groups: WeightsGroup | Iterable[WeightsGroup] = (), **named: Any
+    ) -> None:
+        super().__init__(*values, **named)
+        vars(self)["groups"] = [groups] if isinstance(groups, dict) else as_list(groups)
+        self._check_groups()
+
+    if TYPE_CHECKING:  # an annotation would make it a stored argument
+        groups: Sequence[WeightsGroup]
+    groups = ()
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -34,13 +75,42 @@ class Optimizer(Declared):
         state = rest[: len(self.state_names)]
         entrywise_map(self.update, values, gradient, *rest, out=[values, *state])
 
+    @property
+    def decay_argument(self) -> str | None:
+        """The name of the argument that sets its weight decay, if it has one."""
+        return next((name for name in self.arguments if name.endswith("weight_decay")), None)
+
+    def for_groups(self, groups: Sequence[WeightsGroup]) -> Self:
+        """Return the optimizer as it acts on weights that are in these of its groups."""
+        own = copy.copy(self) if groups else self
+        for group in groups:
+            if group.learn_rate is not None:
+                own.learn_rate = group.learn_rate
+            if group.weight_decay is not None and self.decay_argument:
+                setattr(own, self.decay_argument, group.weight_decay)
+        return own
+
     def check_arguments(self) -> None:
         super().check_arguments()
+        _require_sizes(self)
         for name, value in self.argument_values().items():
-            if isinstance(value, float) and not 0 <= value < math.inf:
-                raise ValueError(f"{self.label}: {name} must be finite and ≥ 0, not {value}")
             if (name in ("beta1", "beta2") and value >= 1) or (name == "decay_rate" and value > 1):
                 raise ValueError(f"{self.label}: {name} must be below 1, not {value}")
+        self._check_groups()
+
+    def _check_groups(self) -> None:
+        for group in self.groups if isinstance(self.groups, list | tuple) else [None]:
+            if not isinstance(group, WeightsGroup):
+                raise TypeError(
+                    f"{self.label}: groups must be a list of objects such as "
+                    f'WeightsGroup("*bias*", weight_decay=0), not {self.groups!r}'
+                )
+            group.check_arguments()
+            if group.weight_decay and not self.decay_argument:
+                raise ValueError(f"{self.label} has no weight decay for a group; use AdamW or SGD")
+
+    def _accepted_names(self) -> list[str]:
+        return [*self.arguments, "groups"]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse a slip such as `optimizer.lr = 0.1`, which would change nothing."""
@@ -56,7 +126,8 @@ class NoOptimizer(Optimizer):
 class SGD(Optimizer):
     """Gradient descent: v ← μ·v + g, then w ← w − η·v, or w − η·(μ·v + g) with `nesterov`.
 
-    As in LBANN the rate defaults to 0, which computes gradients and moves nothing.
+    As in LBANN the rate defaults to 0, which computes gradients and moves nothing. As in PyTorch,
+    a `weight_decay` λ adds λ·w to the gradient.
 
     >>> import deuteron as lbann
     >>> w = lbann.WeightsLayer(dims=1, weights=lbann.Weights(lbann.ConstantInitializer(value=4)))
@@ -68,6 +139,7 @@ class SGD(Optimizer):
 
     momentum: float = 0.0
     nesterov: bool = False
+    weight_decay: float = 0.0
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -75,6 +147,7 @@ class SGD(Optimizer):
 
     def update(self, w: Any, g: Any, *rest: Any) -> Any:
         *state, rate = rest
+        g = g + self.weight_decay * w if self.weight_decay else g
         if not state:
             return w - rate * g
         v = _flushed(self.momentum * state[0] + g)
@@ -164,8 +237,10 @@ class RMSprop(AdaGrad):
         learn_rate: float | None = None,
         decay_rate: float | None = None,
         eps: float | None = None,
+        *,
+        groups: WeightsGroup | Iterable[WeightsGroup] = (),
     ) -> None:
-        super().__init__(learn_rate=learn_rate, decay_rate=decay_rate, eps=eps)
+        super().__init__(learn_rate=learn_rate, decay_rate=decay_rate, eps=eps, groups=groups)
 
     def _accumulated(self, cache: Any, square: Any) -> Any:
         return _flushed(self.decay_rate * cache + (1 - self.decay_rate) * square)
@@ -224,6 +299,12 @@ def new_moment(name: str, values: DistArray) -> DistArray:
     )
     entrywise_map(lambda: 0, out=moment)
     return moment
+
+
+def _require_sizes(part: Declared) -> None:
+    for name, value in part.argument_values().items():
+        if isinstance(value, float) and not 0 <= value < math.inf:
+            raise ValueError(f"{part.label}: {name} must be finite and ≥ 0, not {value}")
 
 
 def _adam_step(adam: Adam | AdamW, g: Any, m: Any, v: Any, rate: Any, eps: Any) -> Any:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from deuteron.data.preprocessing import MISSING, OUTPUT
 from deuteron.data.tabular.labelled import LabelledData
 from deuteron.model import Model
 from deuteron.objective import Metric
-from deuteron.optimizers import Adam, Optimizer
+from deuteron.optimizers import SGD, Adam, AdamW, Optimizer
 from deuteron.runtime.setup import DEFAULT_SEED
 from deuteron.training.trainer import Trainer
 from dnnlib.core.dtypes import MODEL_DTYPES
@@ -28,6 +30,11 @@ from layers.naming import blaming
 CLASSIFIERS = ("mlp", "lenet")  # the models that are known by name
 LAYOUT, DROPOUT = "model", 0.1
 _EPOCHS, _BATCH_SIZE = 20, 64
+_OPTIMIZERS: dict[str, Callable[[], Optimizer]] = {
+    "adam": Adam,
+    "adamw": AdamW,
+    "sgd": partial(SGD, learn_rate=0.01, momentum=0.9),
+}
 
 
 def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +53,9 @@ def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", choices=["model", "data"], help=f"what to split (default: {LAYOUT})")
     add("--epochs", type=positive, help=f"default: {_EPOCHS}")
     add("--batch-size", type=positive, help=f"over all ranks (default: {_BATCH_SIZE})")
-    add("--learning-rate", type=float, help="default: Adam with 0.001, or that of a stored model")
+    add("--optimizer", choices=list(_OPTIMIZERS), help="default: adam, or that of a stored model")
+    add("--learning-rate", type=float, help="default: 0.001, 0.01 for sgd, or a stored model's")
+    add("--weight-decay", type=float, help="default: 0.01 for adamw, which this option implies")
     add(
         "--hidden",
         type=positive,
@@ -89,7 +98,7 @@ def experiment(
         if options.validation_fraction is not None:
             raise UserError("--validation-fraction needs --data; a reader has its own")
     assert model is not None
-    trainer, optimizer = trainer or Trainer(_BATCH_SIZE), optimizer or Adam()
+    trainer, optimizer = trainer or Trainer(_BATCH_SIZE), _optimizer(options, optimizer)
     model.epochs = options.epochs or (_EPOCHS if options.model in CLASSIFIERS else model.epochs)
     trainer.mini_batch_size = options.batch_size or trainer.mini_batch_size
     if options.seed is not None:
@@ -98,6 +107,20 @@ def experiment(
         _refuse_overridden_rate(model)
         optimizer.learn_rate = options.learning_rate
     return (trainer, model, data, optimizer), labelled
+
+
+def _optimizer(options: argparse.Namespace, stored: Optimizer | None) -> Optimizer:
+    """Choose the optimizer. A stored one keeps its settings, unless --optimizer names another."""
+    chosen = _OPTIMIZERS[options.optimizer or ("adamw" if options.weight_decay else "adam")]()
+    if stored is not None and (not options.optimizer or stored.label == chosen.label):
+        chosen = stored
+    elif stored is not None:
+        chosen.groups = stored.groups
+    if options.weight_decay is not None:
+        if chosen.decay_argument is None:
+            raise UserError(f"{chosen.label} has no weight decay; pass --optimizer adamw")
+        setattr(chosen, chosen.decay_argument, options.weight_decay)
+    return chosen
 
 
 def _named_model(options: argparse.Namespace, data: LabelledData) -> Model:

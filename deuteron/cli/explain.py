@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n", "--ranks", type=positive, help="to plan for; none is started (default: 1)")
     add("--grid", type=grid_shape, metavar="RxC", help="default: nearly square, taller than wide")
     add("--rank", type=int, default=0, help="whose costs to tell (default: 0)")
+    add("--objective", metavar="NAME", help="of a model that has several (default: the first)")
     add(
         "--json",
         nargs="?",
@@ -87,7 +88,7 @@ def _explanation(
     with UsersModules() as modules:
         dims = dims_of(open_splits(data, modules, model.data_info, seed_for(trainer, model)))
     grid = options.grid or options.ranks or job_size
-    settings = optimizer, grid, options.dtype, options.backend, options.rank
+    settings = optimizer, grid, options.dtype, options.backend, options.rank, options.objective
     return model.explain(trainer.mini_batch_size, dims, *settings)
 
 

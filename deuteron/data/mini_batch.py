@@ -77,13 +77,16 @@ class Reads:
     def __init__(self, read: Callable[..., Any], prepare: Callable[[], None]) -> None:
         self._read, self._prepare, self._is_prepared = read, prepare, False
         self._requests: dict[str, tuple[Any, ...]] = {}
+        self._found: dict[str, Any] = {}  # several objectives ask for the same
         self._ahead: Future[dict[str, Any]] | None = None
         self._seconds, self.has_failed_ahead = 0.0, False
 
     def get(self, *request: Any) -> Any:
         self._requests[name := repr(request)] = request
-        ready = self.wait()
-        return ready[name] if name in ready else self._perform({name: request})[name]
+        self._found |= self.wait()
+        if name not in self._found:
+            self._found |= self._perform({name: request})
+        return self._found[name]
 
     def start_like(self, earlier: Reads) -> None:
         if self._ahead is None and earlier._seconds > _WORTH_A_THREAD:

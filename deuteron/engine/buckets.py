@@ -63,7 +63,8 @@ class Bucket:
             bounds = np.clip(even - start, 0, rows * cols) // unit
             split, cuts = Blocks(VC.dims, tuple(bounds.tolist())), cuts + unit * bounds
             self._layouts[weights] = Layout(grid.mesh, (WHOLE, WHOLE)).with_axes({axis: split})
-        self._counts, self._first = np.diff(cuts).tolist(), int(cuts[self._comm.rank])
+        self._cuts, self._first = cuts, int(cuts[self._comm.rank])
+        self._own_size = int(cuts[self._comm.rank + 1]) - self._first
         self.sent_bytes = 0  # the most that its messages take of this rank's part of a window
 
     def settle(self, values: Array, window: Window | None, offset: int) -> None:
@@ -82,28 +83,30 @@ class Bucket:
             weights.gathers_factors = _size(weights) >= _LARGE  # and so is alone here
 
     @property
-    def changes(self) -> bool:
-        """Whether the step that is under way changes any of its weights."""
-        return any(weights.trainable or weights.staged is not None for weights in self.members)
+    def changed(self) -> list[Weights]:
+        """Those of its weights that the step under way changes."""
+        return [w for w in self.members if w.trainable or w.staged is not None]
 
-    def start_gather(self) -> Request:
-        """Start giving every rank the shares of all."""
-        values = symbolic(self._values)
-        return self._comm.allgather_in_place(values, self._counts, False, self._window)
+    def start_gather(self, members: Sequence[Weights]) -> Request:
+        """Start giving every rank all shares of these weights, and of those between them."""
+        span, counts, _ = self._span(members)
+        values = symbolic(self._values[span])
+        return self._comm.allgather_in_place(values, counts, False, self._window)
 
     def start_reduction(self) -> Callable[[], Gradients]:
         """Post the sums over ranks. The result waits, and returns this rank's shares of them."""
+        span, counts, own_span = self._span([w for w in self.members if w.trainable])
         terms = self._room(self.size)
         others: dict[Weights, Callable[[], DistArray]] = {}  # that are not summed over all ranks
-        for weights in self.members:
+        for weights in (w for w in self.members if span.start <= self._starts[w] < span.stop):
             if (term := weights.take_term_of_each_rank()) is None:
                 dnnlib.fill(self._slot(terms, weights), 0)
             else:
                 move(term.local, self._slot(terms, weights))
             if weights.has_gradient:
                 others[weights] = weights.start_reduction()
-        own = dnnlib.empty((self._counts[self._comm.rank],), self.dtype)
-        request = self._comm.reduce_scatter(terms, own, self._counts, False, self._window)
+        own = dnnlib.empty((self._own_size,), self.dtype)
+        request = self._comm.reduce_scatter(terms[span], own[own_span], counts, False, self._window)
 
         def finish() -> Gradients:
             request.wait()
@@ -144,6 +147,13 @@ class Bucket:
             return {weights: multiply}
 
         return finish
+
+    def _span(self, members: Sequence[Weights]) -> tuple[slice, list[int], slice]:
+        """Return the part of the run with these, each rank's count of it, and its place in ours."""
+        start, stop = self._starts[members[0]], self._starts[members[-1]] + _size(members[-1])
+        counts = np.diff(np.clip(self._cuts, start, stop)).tolist()
+        own = min(max(start - self._first, 0), self._own_size)
+        return slice(start, stop), counts, slice(own, own + counts[self._comm.rank])
 
     def _room(self, size: int, of_node: bool = False) -> Array:
         """Memory for a message, which the node's ranks can read if there is a window."""
@@ -213,7 +223,7 @@ class Buckets:
         if buckets and self.window:
             self.window.node.barrier()  # a slower rank may still be reading
         yield
-        for request in [bucket.start_gather() for bucket in buckets]:
+        for request in [bucket.start_gather(bucket.members) for bucket in buckets]:
             request.wait()
 
 

@@ -51,12 +51,11 @@ class Autopsy(Step):
 
     def _blame_forward(self, loss: float) -> str:
         """An infinity may be meant, as in a mask, so it counts only where it leads to the fault."""
-        network = self.machinery.network
-        layers = network.needed_for(term.layer for term in network.terms)
+        layers = self.machinery.network.needed_for(term.layer for term in self.aim.terms)
         outputs = self._worst({layer: self.outputs[layer] for layer in layers})
         weights = self._worst({x: [w.values for w in x.weights] for x in layers})
         ends = [x for x in layers if outputs[x] == _NAN] if np.isnan(loss) else []
-        ends += [term.layer for term in network.terms if outputs[term.layer] >= _INFINITE]
+        ends += [term.layer for term in self.aim.terms if outputs[term.layer] >= _INFINITE]
         if not ends:
             return f"each layer's output is finite, but the objective's sum is not. {_DIVERGED}"
         layer: Layer = (first := ends[0])

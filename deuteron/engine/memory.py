@@ -18,7 +18,7 @@ from typing import NamedTuple
 from deuteron.engine.buckets import Buckets
 from deuteron.engine.network import Network
 from deuteron.engine.session import Session
-from deuteron.engine.step import Step, StepKind
+from deuteron.engine.step import Purpose, Step, StepKind
 from deuteron.optimizers import Optimizer
 from distmat import Communicator
 from distmat.comm.verdict import failing_together
@@ -154,7 +154,9 @@ def _step_load(session: Session, size: int) -> Load:
     if load.need > load.limit:
         return load
     with failing_together(comm):
-        own = session.record(StepKind("train" if session.can_train else "evaluate", size)).nbytes
+        purpose: Purpose = "train" if session.can_train else "evaluate"
+        kinds = (StepKind(purpose, size, aim=aim) for aim in session.machinery.aims.each)
+        own = max(session.record(kind).nbytes for kind in kinds)
     return _session_load(session, own)
 
 

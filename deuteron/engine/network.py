@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from deuteron.engine.passes import REWRITES, Graph, Source, deliveries, live_layers
+from deuteron.engine.selection import checked_members, selected
 from deuteron.objective import (
+    TOTAL,
     BaseMetric,
     L2WeightRegularization,
     LayerTerm,
     Metric,
     ObjectiveFunction,
+    layer_terms_of,
     reported_layers,
 )
 from deuteron.optimizers import NoOptimizer
@@ -23,6 +26,7 @@ from distmat import Grid
 from layers import Layer, Weights
 from layers.graph import after_dependencies, dependencies
 from layers.layer import LAYOUTS, Dims, Form
+from layers.naming import blaming
 from layers.strategy import Blocked
 from operators.declared.arguments import unknown
 
@@ -33,21 +37,29 @@ class Blueprint(NamedTuple):
     """The graph as the user had it at setup, without initial values: what a checkpoint stores."""
 
     layers: list[Layer]
-    objective: ObjectiveFunction
+    objectives: dict[str, ObjectiveFunction]
     metrics: list[Metric]
+
+
+class Objective(NamedTuple):
+    """An `ObjectiveFunction` in terms of a network's own layers and weights."""
+
+    terms: list[LayerTerm]
+    l2_scales: dict[Weights, float]
+    only: frozenset[Weights] | None
 
 
 class Network:
     """A model's graph, ready to run. Building one allocates nothing and sends nothing.
 
     The user's objects stay as they are. `layers` are in an order that depends on the graph alone:
-    depth first from the objective's terms, then from the metrics. `weights` go by first use.
+    depth first from the objectives' terms, then from the metrics. `weights` go by first use.
     """
 
     def __init__(
         self,
         layers: Iterable[Layer],
-        objective: ObjectiveFunction,
+        objectives: Mapping[str, ObjectiveFunction],
         all_metrics: Sequence[BaseMetric],
         input_dims: Mapping[str, Dims],
         grid: Grid,
@@ -56,8 +68,8 @@ class Network:
     ) -> None:
         """Rewrite a copy of the graph. With `one_dtype`, no part keeps a data type of its own."""
         self.grid, self.dtype, self.input_dims = grid, dtype, dict(input_dims)
-        terms, metrics = objective.layer_terms, [m for m in all_metrics if isinstance(m, Metric)]
-        originals = in_model_order(reported_layers(terms, metrics), layers)
+        metrics = [metric for metric in all_metrics if isinstance(metric, Metric)]
+        originals = in_model_order(reported_layers(layer_terms_of(objectives), metrics), layers)
         self._copies = _private_copies(originals)
         self.users_layers: list[Layer] = [self._copies[layer] for layer in originals]
         for layer in self.users_layers if one_dtype else ():
@@ -74,12 +86,14 @@ class Network:
         self.layer_by_name = by_name("layers", self.layers)
         self.weights_by_name = by_name("weights", self.weights)
 
-        self.terms = [LayerTerm(self._scalar(t.layer, "the objective"), t.scale) for t in terms]
+        are_several = len(objectives) > 1
+        self.objectives = {n: self._objective(n, o, are_several) for n, o in objectives.items()}
+        self.terms = [term for objective in self.objectives.values() for term in objective.terms]
         self.metrics = [Metric(self._scalar(m.layer, "a metric"), m.name, m.unit) for m in metrics]
-        by_name("metrics", all_metrics, reserved="objective")
+        by_name("metrics", all_metrics, reserved={TOTAL, *objectives})
         self.reported = reported_layers(self.terms, self.metrics)
-        self.l2_scales = self._l2_scales(objective)
-        self.blueprint = _blueprint(originals, objective, metrics)
+        self.penalties = [x for own in self.objectives.values() for x in own.l2_scales.values()]
+        self.blueprint = _blueprint(originals, objectives, metrics)
 
     def find(self, layer_or_name: Layer | str) -> Layer:
         """The private copy of one of the user's layers."""
@@ -101,6 +115,17 @@ class Network:
             if name not in self.weights_by_name:
                 raise ValueError(unknown("weights", name, self.weights_by_name))
         return [self.weights_by_name[name] for name in dict.fromkeys(names or self.weights_by_name)]
+
+    def select(self, members: Any) -> frozenset[Weights]:
+        """Return the weights that the user's Weights objects, layers, names and patterns mean."""
+        known = self._copies, self.weights_by_name, self.layer_by_name
+        return selected(checked_members(members), *known)
+
+    def reached_by(self, terms: Iterable[LayerTerm]) -> set[Weights]:
+        """Return the weights of all layers that backprop gets to from these terms."""
+        ends = [term.layer for term in terms]
+        layers = after_dependencies(ends, lambda x: x.parents if x.differentiable else [])
+        return {weights for layer in layers if layer.differentiable for weights in layer.weights}
 
     def shuffles(self) -> Iterator[tuple[Source, Layer, Form, Form]]:
         """Yield each link along which samples are split, joined or split anew, with both forms."""
@@ -136,7 +161,16 @@ class Network:
             )
         return layer
 
-    def _l2_scales(self, objective: ObjectiveFunction) -> dict[Weights, float]:
+    def _objective(self, name: str, given: ObjectiveFunction, has_others: bool) -> Objective:
+        role = "the objective" + f' "{name}"' * (name != TOTAL)
+        terms = [LayerTerm(self._scalar(t.layer, role), t.scale) for t in given.layer_terms]
+        with blaming(f"only, in {role}"):
+            only = None if given.only is None else self.select(given.only)
+        own = only or (self.reached_by(terms) if has_others and terms else set(self.weights))
+        return Objective(terms, self._l2_scales(given, own), only)
+
+    def _l2_scales(self, objective: ObjectiveFunction, own: Set[Weights]) -> dict[Weights, float]:
+        """Add up the L2 terms. One that names no weights is for the objective's `own`."""
         scales = dict.fromkeys(self.weights, 0.0)
         for term in objective.terms:
             if isinstance(term, L2WeightRegularization):
@@ -146,7 +180,7 @@ class Network:
                         "this model uses; pass them to a layer, or leave them out"
                     )
                 named = {self._copies[w] for w in term.weights}
-                for weights in named if term.weights else (w for w in scales if w.trainable):
+                for weights in named if term.weights else (w for w in own if w.trainable):
                     scales[weights] += term.scale
         return {weights: scale for weights, scale in scales.items() if scale}
 
@@ -182,25 +216,33 @@ def _private_copies(originals: Sequence[Layer]) -> dict[Any, Any]:
 
 
 def _blueprint(
-    originals: Sequence[Layer], objective: ObjectiveFunction, metrics: Sequence[Metric]
+    originals: Sequence[Layer],
+    objectives: Mapping[str, ObjectiveFunction],
+    metrics: Sequence[Metric],
 ) -> Blueprint:
     copies = _private_copies(originals)
     for part in copies.values():
         if isinstance(part, Weights):
             part.initializer = None
-    terms = [
-        LayerTerm(copies[term.layer], term.scale)
-        if isinstance(term, LayerTerm)
-        else L2WeightRegularization([copies[w] for w in term.weights], term.scale)
-        for term in objective.terms
-    ]
+
+    def copied(objective: ObjectiveFunction) -> ObjectiveFunction:
+        terms = [
+            LayerTerm(copies[term.layer], term.scale)
+            if isinstance(term, LayerTerm)
+            else L2WeightRegularization([copies[w] for w in term.weights], term.scale)
+            for term in objective.terms
+        ]
+        only = objective.only and [copies.get(x, x) for x in checked_members(objective.only)]
+        return ObjectiveFunction(terms, only)
+
+    own = {name: copied(objective) for name, objective in objectives.items()}
     reported = [Metric(copies[metric.layer], metric.name, metric.unit) for metric in metrics]
-    return Blueprint([copies[layer] for layer in originals], ObjectiveFunction(terms), reported)
+    return Blueprint([copies[layer] for layer in originals], own, reported)
 
 
-def by_name(what: str, objects: Sequence[Named], reserved: str | None = None) -> dict[str, Named]:
+def by_name(what: str, objects: Sequence[Named], reserved: Container[str] = ()) -> dict[str, Named]:
     for name, count in Counter(x.name for x in objects).items():
-        if count > 1 or name == reserved:
+        if count > 1 or name in reserved:
             problem = f"{count} {what} are" if count > 1 else f"none of the {what} may be"
             raise ValueError(f'{problem} named "{name}"; give each a name of its own')
     return {x.name: x for x in objects}

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import dnnlib
+from deuteron.engine.aims import Aim
 from deuteron.engine.buckets import Buckets
 from deuteron.engine.diagnosis import Autopsy
 from deuteron.engine.feed import Batch, count_samples
@@ -31,7 +32,7 @@ from deuteron.engine.step import (
     Updater,
     targets,
 )
-from deuteron.optimizers import NoOptimizer, Optimizer
+from deuteron.optimizers import NoOptimizer, Optimizer, WeightsGroup
 from distmat import DistArray
 from distmat.comm.replicas import digest, name_the_difference
 from distmat.comm.verdict import failing_together
@@ -70,6 +71,7 @@ class Session:
     ) -> None:
         self.network, self.batch_size, self.seed, self.backend = network, batch_size, seed, backend
         self.optimizer: Optimizer | None = None
+        self.rate_owners: dict[Weights, Any] = {}  # the optimizer or group that has their rate
         self._steps: OrderedDict[StepKind, Step] = OrderedDict()
         arena = Arena() if lender is None else lender.machinery.arena
         self.machinery = Machinery(network, buckets, backend, seed, arena, micro_batch_size)
@@ -97,7 +99,7 @@ class Session:
 
     @property
     def optimizers(self) -> dict[Weights, Optimizer]:
-        """The optimizer of each weights object that is trained."""
+        """The optimizer of each weights object that is trained, with its groups' settings."""
         return {weights: updater.optimizer for weights, updater in self.machinery.updaters.items()}
 
     def initialize_weights(self, saved: Snapshot | None = None) -> None:
@@ -154,16 +156,35 @@ class Session:
         for weights in self._can_be_trained:
             with blaming(weights.label):
                 _check_optimizer(weights.optimizer)
-        self.optimizer, self.machinery.updaters = default, {}
+                if weights.optimizer not in (None, default) and weights.optimizer.groups:
+                    raise ValueError("only the model's optimizer can have groups; pass them to it")
+        members = {} if default is None else self._groups_members(default)
+        self.optimizer, self.machinery.updaters, self.rate_owners = default, {}, {}
         self._steps.clear()
         for weights in self._can_be_trained:
             optimizer, state = weights.optimizer or default, self.state.weights[weights]
             weights.trainable = not isinstance(optimizer, NoOptimizer)
             if optimizer is not None and weights.trainable:
+                groups = [group for group in members if weights in members[group]]
+                owners = [optimizer, *(group for group in groups if group.learn_rate is not None)]
+                self.rate_owners[weights], optimizer = owners[-1], optimizer.for_groups(groups)
                 with dnnlib.using(self.backend):
                     state.fit(optimizer)
                 scalars = np.zeros(len(optimizer.scalars(1, 0.0)))
                 self.machinery.updaters[weights] = Updater(optimizer, state, scalars)
+
+    def _groups_members(self, optimizer: Optimizer) -> dict[WeightsGroup, set[Weights]]:
+        """Find the weights of each group. Frozen ones count, since they may thaw."""
+        members = {}
+        for number, group in enumerate(optimizer.groups, 1):
+            with blaming(f"group {number} of {optimizer.label}"):
+                named = self.network.select(group.weights)
+                members[group] = {w for w in named if w.optimizer in (None, optimizer)}
+                if not any(weights.is_parameter for weights in members[group]):
+                    raise ValueError(
+                        "its weights have an optimizer of their own, or need none; name others"
+                    )
+        return members
 
     def set_hooks(self, hooks: Hooks) -> None:
         if hooks != self.machinery.hooks:
@@ -186,8 +207,14 @@ class Session:
         self._steps.move_to_end(kind)
         return self._steps[kind]
 
-    def count_samples(self, batch: Batch, purpose: Purpose, outputs: tuple[Layer, ...] = ()) -> int:
-        size = count_samples(batch, self.inputs(purpose, outputs))
+    def count_samples(
+        self,
+        batch: Batch,
+        purpose: Purpose,
+        outputs: tuple[Layer, ...] = (),
+        aim: Aim | None = None,
+    ) -> int:
+        size = count_samples(batch, self.inputs(purpose, outputs, aim))
         return self.batch_size if size is None else size
 
     def run(
@@ -199,19 +226,21 @@ class Session:
         rates: Mapping[Weights, float] | None = None,
         replicas: Replicas | None = None,
         where: str = "outside training",
+        goes_on: bool = False,
     ) -> Results:
         """Run one step on `kind.batch_size` samples of a checked batch, from sample `first` on.
 
         Between two training steps, each `turn` has random numbers of its own. By default a
         prediction takes the next. The ranks first make sure that they agree on the `replicas`.
+        If a training step `goes_on` with another objective on this batch, it does not count yet.
         """
         comm, progress, trains = self.network.grid.comm, self.progress, kind.purpose == "train"
         if (step := self._steps.get(kind)) is None or not step.is_admitted:
-            self._agree(kind, digest(_about(kind)), replicas, None)
+            self._agree(kind, digest(self._about(kind)), replicas)
             with failing_together(comm):
                 step = self.record(kind)
             self._admit(step)
-            step.is_admitted, step.digest = True, digest(_about(kind))
+            step.is_admitted, step.digest = True, digest(self._about(kind))
         elif next(reversed(self._steps.values())) is not step:
             self._steps.move_to_end(kind)
         failure = None
@@ -221,14 +250,14 @@ class Session:
                 step.load(batch, first)
         except Exception as error:
             failure = error
-        self._agree(kind, step.digest, replicas, failure)
+        self._agree(kind, step.digest, replicas, failure, rates)
 
         is_next = kind.purpose == "predict" and turn is None
         turn = progress.draws if is_next else turn or 0
         self.machinery.step_number[()] = progress.steps + (turn << 36)
         if trains:
-            self._set_scalars(rates or {})
-        if read_ahead := getattr(batch, "read_ahead", None):
+            _set_scalars(step.updaters, rates or {})
+        if not goes_on and (read_ahead := getattr(batch, "read_ahead", None)):
             read_ahead()
         try:
             results = step.run()
@@ -239,39 +268,56 @@ class Session:
             (autopsy := Autopsy(self.machinery, kind, when)).load(batch, first)
             results = autopsy.run()
         if trains:
-            progress.steps, progress.draws = progress.steps + 1, 0
-            for updater in self.machinery.updaters.values():
+            progress.steps, progress.draws = progress.steps + (not goes_on), 0
+            for updater in step.updaters.values():
                 updater.state.steps += 1
         progress.draws += is_next and step.draws
         return results
 
     def _agree(
-        self, kind: StepKind, number: int, replicas: Replicas | None, failure: Exception | None
+        self,
+        kind: StepKind,
+        number: int,
+        replicas: Replicas | None,
+        failure: Exception | None = None,
+        rates: Mapping[Weights, float] | None = None,
     ) -> None:
-        """Raise unless all ranks have the same kind of step and data. `number` hashes `kind`."""
+        """Raise unless all ranks have the same step, rates and data. `number` hashes `kind`."""
         comm, (total, by_name) = self.network.grid.comm, replicas or (0, dict)
+        # In a few digits, since nodes may round a schedule's cosine otherwise.
+        rate = f"{sum(rates.values()):.6g}" if rates and comm.size > 1 else None
+        total ^= digest(rate) if rate else 0
         if not comm.agree(number ^ total if failure is None else -1 - comm.rank) or failure:
-            told = {"the kind of step, or the number of its samples": _about(kind)}
+            told = self._about(kind) | {"the learning rate": rate}
             name_the_difference(comm, told if failure else told | by_name(), failure)
 
     def _admit(self, step: Step) -> None:
         """Let a subclass refuse a step. All ranks call this before the step's first run."""
 
-    def _set_scalars(self, rates: Mapping[Weights, float]) -> None:
-        """Put the step's numbers where the recorded updates read them."""
-        last, scalars = None, tuple[float, ...]()
-        for weights, (optimizer, state, buffers) in self.machinery.updaters.items():
-            if (key := (optimizer, state.steps + 1, rates[weights])) != last:
-                last, scalars = key, optimizer.scalars(*key[1:])
-            buffers[:] = scalars
+    def _find_inputs(
+        self, purpose: Purpose, outputs: tuple[Layer, ...], aim: Aim | None = None
+    ) -> list[Input]:
+        wanted = targets(aim or self.machinery.aims.whole, purpose, outputs)
+        return [layer for layer in self.network.needed_for(wanted) if isinstance(layer, Input)]
 
-    def _find_inputs(self, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Input]:
-        needed = self.network.needed_for(targets(self.network, purpose, outputs))
-        return [layer for layer in needed if isinstance(layer, Input)]
+    def _about(self, kind: StepKind) -> dict[str, Any]:
+        """Describe a step in the same words on all ranks."""
+        form = kind._replace(outputs=(), aim=None), [layer.position for layer in kind.outputs]
+        decays = [getattr(x, x.decay_argument or "label") for x in self.optimizers.values()]
+        return {
+            "the kind of step, or the number of its samples": form,
+            "the objective, or the weights that it is to train": kind.aim and kind.aim.description,
+            "the weight decay of the optimizer's groups": decays,
+        }
 
 
-def _about(kind: StepKind) -> tuple[Any, ...]:
-    return kind.purpose, kind.batch_size, [x.position for x in kind.outputs], *kind[3:]
+def _set_scalars(updaters: Mapping[Weights, Updater], rates: Mapping[Weights, float]) -> None:
+    """Put the step's numbers where the recorded updates read them."""
+    last, scalars = None, tuple[float, ...]()
+    for weights, (optimizer, state, buffers) in updaters.items():
+        if (key := (optimizer, state.steps + 1, rates[weights])) != last:
+            last, scalars = key, optimizer.scalars(*key[1:])
+        buffers[:] = scalars
 
 
 def _can_lend(lender: Session, old: Weights, borrower: Session, new: Weights) -> bool:

@@ -88,7 +88,11 @@ def require_same_model(network: Network, **settings: Any) -> None:
         nodes.append(_node(w.label, facts | {"distribution": w.dist_name, "dtype": w.dtype}))
     reports = {
         "terms": [(term.layer.position, term.scale) for term in network.terms],
-        "L2 scales": list(network.l2_scales.values()),
+        "L2 scales": network.penalties,
+        "objectives": [
+            (name, len(own.terms), own.only and [w in own.only for w in network.weights])
+            for name, own in network.objectives.items()
+        ],
         "metrics": [metric.layer.position for metric in network.metrics],
     }
     nodes += [_node("objective", reports), _node("setup", settings | {"grid": str(network.grid)})]

@@ -12,13 +12,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import dnnlib
+from deuteron.engine.aims import Aim, Aims
 from deuteron.engine.buckets import Buckets
 from deuteron.engine.feed import Batch, Inlet
 from deuteron.engine.network import Network
 from deuteron.engine.phases import COMPILING, working_on
 from deuteron.engine.state import WeightsState
 from deuteron.engine.sweep import Sweep
-from deuteron.engine.tally import Tally
 from deuteron.optimizers import Optimizer
 from distmat import DistArray, DistMatrix, copy
 from distmat.comm.alarm import Alarm
@@ -44,6 +44,7 @@ class StepKind(NamedTuple):
     outputs: tuple[Layer, ...] = ()
     training: bool | None = None  # by default, whether the purpose involves backprop
     keeps_gradients: bool = False  # of a training step, as backprop gives them
+    aim: Aim | None = None  # by default, the model's whole objective
 
 
 class Results(NamedTuple):
@@ -89,8 +90,11 @@ class Machinery:
     guards_tests: bool = True  # whether a loss that is not finite is an error outside training
 
     def __post_init__(self) -> None:
-        self.tally, self.step_number = Tally(self.network), np.zeros((), np.int64)
+        self.aims, self.step_number = Aims(self.network), np.zeros((), np.int64)
         self.term_scales = [np.array(term.scale) for term in self.network.terms]
+
+    def aim_of(self, kind: StepKind) -> Aim:
+        return kind.aim or self.aims.whole
 
 
 class Alarmed(Exception):
@@ -105,10 +109,10 @@ def _stop_unless_finite(totals: Array, guarded: int, keep: Callable[[list[float]
         raise Alarmed
 
 
-def targets(network: Network, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Layer]:
+def targets(aim: Aim, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Layer]:
     """The layers that a step is run for."""
-    averaging = [x for x in network.layers if x.keeps_averages] if purpose == "train" else []
-    return [*([] if purpose == "predict" else network.reported), *outputs, *averaging]
+    averaging = aim.averaging if purpose == "train" else []
+    return [*([] if purpose == "predict" else aim.reported), *outputs, *averaging]
 
 
 class Step:
@@ -125,7 +129,8 @@ class Step:
     digest = 0  # of its kind, from then on
 
     def __init__(self, machinery: Machinery, kind: StepKind) -> None:
-        self.machinery, self.kind = machinery, kind
+        self.machinery, self.kind, self.aim = machinery, kind, machinery.aim_of(kind)
+        self.updaters = {w: u for w, u in machinery.updaters.items() if w in self.aim.reached}
         self._drawing: set[Layer] = set()
         self._sums: list[float] = []
 
@@ -168,16 +173,14 @@ class Step:
 
     def _new_sweeps(self) -> list[Sweep]:
         """Make one sweep for each micro-batch."""
-        shared, (purpose, size, outputs, training, _) = self.machinery, self.kind
+        shared, (purpose, size, outputs, training, *_) = self.machinery, self.kind
         training = purpose in ("train", "gradients") if training is None else training
         self._alarm = self._new_alarm()
         random = shared.seed, shared.step_number
         rest = size, training, purpose == "train", *random, self._alarm, self._drawing
-        most, wanted = shared.micro_batch_size or size, targets(shared.network, purpose, outputs)
-        return [
-            Sweep(shared.network, StepContext(min(most, size - first), first, *rest), wanted)
-            for first in range(0, size, most)
-        ]
+        most, wanted = shared.micro_batch_size or size, targets(self.aim, purpose, outputs)
+        contexts = (StepContext(min(most, size - k), k, *rest) for k in range(0, size, most))
+        return [Sweep(shared.network, context, wanted, self.aim) for context in contexts]
 
     def _new_alarm(self) -> Alarm:
         return Alarm()
@@ -190,9 +193,14 @@ class Step:
         ]
 
     def _perform(self) -> Results:
+        aim = self.aim
+        with aim.confining(aim.reached if self.kind.purpose == "train" else aim.allowed):
+            return self._compute()
+
+    def _compute(self) -> Results:
         shared, purpose, last = self.machinery, self.kind.purpose, self._sweeps[-1]
         with working_on("objective", "totals"):
-            totals = shared.tally.zeros()
+            totals = self.aim.tally.zeros()
         self._begin()
         for sweep in self._sweeps:
             sweep.forward()
@@ -200,7 +208,7 @@ class Step:
                 hook(sweep)
             if purpose != "predict":
                 with working_on("objective", "totals"):
-                    shared.tally.add(sweep.outputs, totals)
+                    self.aim.tally.add(sweep.outputs, totals)
                     self._check_metrics_data(sweep)
             if sweep is not last and purpose in ("train", "gradients"):
                 sweep.accumulate(shared.term_scales)
@@ -220,9 +228,9 @@ class Step:
 
     def _check_metrics_data(self, sweep: Sweep) -> None:
         """A NaN in a field that only metrics read would not reach the loss."""
-        network = self.machinery.network
+        network, aim = self.machinery.network, self.aim
         of_metrics, of_terms = (
-            network.needed_for(x.layer for x in side) for side in (network.metrics, network.terms)
+            network.needed_for(x.layer for x in side) for side in (aim.metrics, aim.terms)
         )
         for layer in (x for x in sweep.fed if x in of_metrics and x not in of_terms):
             complaint = f"the field {layer.data_field!r} has a NaN or an infinity; correct the data"
@@ -252,10 +260,10 @@ class Step:
         guards_loss = purpose == "train" or (purpose == "evaluate" and shared.guards_tests)
         with working_on("objective", "totals"):
             if purpose != "predict":
-                shared.tally.complete(totals, self._sweeps[0].surveys)
+                self.aim.tally.complete(totals, self._sweeps[0].surveys)
             self._alarm.write(totals[:1])
             shared.network.grid.comm.allreduce(totals)
-            self._judge(totals, shared.tally.guarded if guards_loss else 1)
+            self._judge(totals, self.aim.tally.guarded if guards_loss else 1)
 
     def _judge(self, totals: Array, guarded: int) -> None:
         _stop_unless_finite(totals, guarded, partial(self._sums.__setitem__, slice(None)))
@@ -268,13 +276,13 @@ class Step:
             with working_on(weights.name, "update"):
                 if gradient is not None:
                     own = sweep.with_penalty(weights, weights.share_of(gradient))
-                    shared.updaters[weights].update(own)
+                    self.updaters[weights].update(own)
                 if weights.staged is not None:
                     dnnlib.copy(weights.share_of(weights.staged).local, weights.share.local)
             bucket = shared.buckets.of.get(weights)
-            if bucket and weights is bucket.members[-1] and bucket.changes:
+            if bucket and weights is bucket.members[-1] and (changed := bucket.changed):
                 with working_on(bucket.name, "update"):
-                    gathers.append((bucket, bucket.start_gather()))
+                    gathers.append((bucket, bucket.start_gather(changed)))
         for bucket, request in gathers:
             with working_on(bucket.name, "update"):
                 request.wait()

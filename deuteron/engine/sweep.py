@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from deuteron.engine.aims import Aim, Aims
 from deuteron.engine.buckets import Bucket, Buckets, Gradients, ready
 from deuteron.engine.delivery import delivered, total_signal
 from deuteron.engine.network import Network
@@ -29,8 +30,14 @@ class Sweep:
     may read `outputs` and `error_signals` by layer, and replace `gradients` by weights.
     """
 
-    def __init__(self, network: Network, context: StepContext, targets: Sequence[Layer]) -> None:
-        self.network, self.context = network, context
+    def __init__(
+        self,
+        network: Network,
+        context: StepContext,
+        targets: Sequence[Layer],
+        aim: Aim | None = None,
+    ) -> None:
+        self.network, self.context, self.aim = network, context, aim or Aims(network).whole
         self.layers = network.needed_for(targets)
         for layer in (layer for layer in self.layers if layer.objection):
             raise ValueError(layer.objection)
@@ -49,15 +56,17 @@ class Sweep:
                 self._blocks[layer.recompute].append(layer)
 
     def forward(self) -> None:
+        passive = replace(self.context, updates=False)
         for layer in self.layers:
             wanted = [parent in self._wants_gradient for parent in layer.parents]
-            if layer.differentiable and (any(wanted) or layer.learns):
+            is_held = layer in self.aim.held
+            if layer.differentiable and (any(wanted) or (layer.learns and not is_held)):
                 self._wants_gradient.add(layer)
-            self._compute(layer, self.context, wanted)
+            self._compute(layer, passive if is_held else self.context, wanted)
 
     def preview(self, source: Source) -> Any:
         """Compute one output ahead of the forward pass, without any effect on the model."""
-        early = Sweep(self.network, replace(self.context, updates=False), [source.layer])
+        early = Sweep(self.network, replace(self.context, updates=False), [source.layer], self.aim)
         early.outputs |= {layer: self.outputs[layer] for layer in early.fed}
         early.surveys = self.surveys
         early.forward()
@@ -85,9 +94,10 @@ class Sweep:
         block, self._delivered = self._blocks.pop(last.recompute), {}
         for layer in block[: block.index(last) + 1]:
             self.outputs[layer] = layer.new_outputs(self.context.batch_size)
-            wanted = self._calls[layer][0].wants_gradient
-            self._compute(layer, replace(self.context, updates=False), wanted, "recompute")
-            self._calls[layer][0].step = self.context
+            first = self._calls[layer][0]
+            passive = replace(self.context, updates=False)
+            self._compute(layer, passive, first.wants_gradient, "recompute")
+            self._calls[layer][0].step = first.step
 
     def accumulate(self, scales: Sequence[Array]) -> None:
         """Backpropagate any micro-batch but the last. Its gradients stay local sums."""
@@ -138,8 +148,9 @@ class Sweep:
     def _seeds(self, scales: Sequence[Array]) -> dict[Source, list[DistMatrix]]:
         """Return the signals that backprop starts from: scale / B for each sample of each term."""
         signals: dict[Source, list[DistMatrix]] = defaultdict(list)
-        for term, scale in zip(self.network.terms, scales, strict=True):
-            seed = self.outputs[term.layer][0].like()
+        scale_of = dict(zip(map(id, self.network.terms), scales, strict=True))
+        for term in self.aim.terms:
+            scale, seed = scale_of[id(term)], self.outputs[term.layer][0].like()
             with working_on("objective", "totals"):
                 entrywise_map(lambda c: c / self.context.whole_size, scale, out=seed)
             signals[Source(term.layer, 0)].append(seed)
@@ -172,7 +183,7 @@ class Sweep:
 
     def with_penalty(self, weights: Weights, gradient: DistArray) -> DistArray:
         """The gradient, with that of the objective's L2 terms added."""
-        if (scale := self.network.l2_scales.get(weights)) is None:
+        if (scale := self.aim.l2_scales.get(weights)) is None:
             return gradient
         total = gradient.like()
         own = weights.share if gradient.layout == weights.share.layout else weights.values

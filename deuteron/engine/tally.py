@@ -12,10 +12,10 @@ import numpy as np
 import dnnlib
 import layers
 import operators
-from deuteron.engine.network import Network
+from deuteron.engine.network import Objective
 from deuteron.engine.state import Readings
-from deuteron.objective import LayerTerm
-from distmat import DistMatrix
+from deuteron.objective import TOTAL, LayerTerm, Metric, reported_layers
+from distmat import DistMatrix, Grid
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.maps import add_sum
 from layers import Layer, OperatorLayer, SoftmaxCrossEntropy
@@ -30,21 +30,27 @@ class Tally:
     the metrics, and the sum and the number of tokens of each loss per token within those.
     """
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        slopes = {layer: _losses_per_token(layer) for layer in network.reported}
+    def __init__(
+        self, objectives: Mapping[str, Objective], metrics: Sequence[Metric], grid: Grid
+    ) -> None:
+        self._names, self._ranks = list(objectives), grid.size
+        terms = [(name, term) for name, own in objectives.items() for term in own.terms]
+        scales = [(n, *pair) for n, own in objectives.items() for pair in own.l2_scales.items()]
+        self._terms = dict(enumerate(terms, 1))
+        self._penalties = dict(enumerate(scales, 1 + len(terms)))
+        reported = reported_layers((term for _, term in terms), metrics)
+        slopes = {layer: _losses_per_token(layer) for layer in reported}
         self._per_token = list(dict.fromkeys(x for found in slopes.values() for x in found))
-        self._penalties = 1 + len(network.terms)
-        self.guarded = self._penalties + len(network.l2_scales)
-        others = [metric.layer for metric in network.metrics] + self._per_token
-        self._summed = dict(enumerate((term.layer for term in network.terms), 1))
+        self.guarded = 1 + len(terms) + len(scales)
+        others = [metric.layer for metric in metrics] + self._per_token
+        self._summed = {k: term.layer for k, (_, term) in self._terms.items()}
         self._summed |= dict(enumerate(others, self.guarded))
         self._counts = self.guarded + len(others)
-        units = {metric.name: 100 if metric.unit == "%" else 1 for metric in network.metrics}
+        units = {metric.name: 100 if metric.unit == "%" else 1 for metric in metrics}
         self._metrics = [(*pair, k) for k, pair in enumerate(units.items(), self.guarded)]
         reports: list[tuple[str, LayerTerm | None, float, Layer]] = [
-            *(("objective", term, 1.0, term.layer) for term in network.terms),
-            *((metric.name, None, units[metric.name], metric.layer) for metric in network.metrics),
+            *((name, term, 1.0, term.layer) for name, term in terms),
+            *((metric.name, None, units[metric.name], metric.layer) for metric in metrics),
         ]
         places = {loss: k for k, loss in enumerate(self._per_token, -len(self._per_token))}
         self._token_parts = [
@@ -65,16 +71,15 @@ class Tally:
 
     def complete(self, totals: Array, surveys: Mapping[Layer, Array]) -> None:
         """Add this rank's share of what several ranks hold alike."""
-        for k, weights in enumerate(self._network.l2_scales, self._penalties):
+        for k, (_, weights, _) in self._penalties.items():
             share, values = 1 / weights.share.redundant_comm.size, weights.share.local
             add_sum(lambda w, s: s * w * w, values, share, out=totals[k : k + 1])
         for k, layer in enumerate(self._per_token, self._counts):
-            ranks = self._network.grid.size
-            dnnlib.entrywise(np.divide, surveys[layer], float(ranks), out=totals[k : k + 1])
+            dnnlib.entrywise(np.divide, surveys[layer], float(self._ranks), out=totals[k : k + 1])
 
     def readings(self, sums: list[float], size: int) -> Readings:
         """Read the totals. A loss per token stands apart, since a pass weights it by its tokens."""
-        found: Readings = {"objective": {"": (self.objective(sums, size), size)}}
+        found: Readings = {n: {"": (self.objective(sums, size, n), size)} for n in self._names}
         for name, unit, k in self._metrics:
             found[name] = {"": (unit * sums[k] / size, size)}
         for name, term, slope, k, key in self._token_parts:
@@ -82,14 +87,18 @@ class Tally:
             parts, own = found[name], scale * sums[self._counts + k] / size
             parts[key] = parts.get(key, (0.0,))[0] + own, round(sums[k])
             parts[""] = parts[""][0] - own, size
-        return found
+        if TOTAL in found:
+            return found
+        parts = {f"{name} {k}": part for name in self._names for k, part in found[name].items()}
+        return {TOTAL: parts} | found
 
-    def objective(self, sums: list[float], size: int) -> float:
+    def objective(self, sums: list[float], size: int, name: str | None = None) -> float:
+        """Return the objective of that name, or the sum of all."""
         total = 0.0
-        for k, term in enumerate(self._network.terms, 1):
-            total += term.scale * sums[k] / size
-        for place, scale in enumerate(self._network.l2_scales.values(), self._penalties):
-            total += scale / 2 * sums[place]
+        for k, (owner, term) in self._terms.items():
+            total += term.scale * sums[k] / size if name in (None, owner) else 0.0
+        for k, (owner, _, scale) in self._penalties.items():
+            total += scale / 2 * sums[k] if name in (None, owner) else 0.0
         return total
 
 

@@ -69,6 +69,8 @@ def planner(
     optimizer: Optimizer | None,
     dtype: DTypeLike,
     backend: str | Backend | None,
+    objective: str | None = None,
+    only: Any = None,
 ) -> Callable[[Grid], Explanation]:
     """Make a function that explains the model's step with these settings, on any grid."""
     batch_size = checked_count("batch_size", batch_size, least=1)
@@ -91,7 +93,9 @@ def planner(
         with without_collection():
             session = planned_session(grid)
             purpose: Purpose = "train" if session.can_train else "gradients"
-            step = RecordedStep(session.machinery, StepKind(purpose, batch_size))
+            name = next(iter(session.network.objectives)) if objective is None else objective
+            aim = session.machinery.aims.find(name, only)
+            step = RecordedStep(session.machinery, StepKind(purpose, batch_size, aim=aim))
             rows = _Rows(session, step)
             events, kernels = rows.add_transfers(step.recording), rows.add_kernels(step)
         stored = [weights for row in rows.all for weights in row.weights]

@@ -16,9 +16,19 @@ from operators.declared.schema import Field, message_class, plain_message
 from operators.family import Family, exported
 from operators.proto import operator_message
 
+Members = plain_message("Members", weights=[str], layers=[str])  # `weights` may be patterns
+WeightsGroup = message_class(
+    "WeightsGroup",
+    (
+        Field("members", 1, Members),
+        Field("learn_rate", 2, float, optional=True),
+        Field("weight_decay", 3, float, optional=True),
+    ),
+)
 OPTIMIZERS = Family(
     optimizers.Optimizer,
     exported(optimizers.Optimizer, vars(optimizers)),
+    options=(Field("group", 1, WeightsGroup, repeated=True),),
     irregular={"AdaGrad": "adagrad", "AdamW": "adamw", "RMSprop": "rmsprop"},
 )
 CALLBACKS = Family(
@@ -45,6 +55,8 @@ ObjectiveFunction = plain_message(
     l2_weight_regularization=[
         message_class("L2WeightRegularization", (_SCALE, Field("weights", 2, str, repeated=True)))
     ],
+    name=str,
+    only=Members,
 )
 Metric = plain_message(
     "Metric",
@@ -76,6 +88,7 @@ Model = plain_message(
     subgraph_parent_grid_resources=int,
     micro_batch_size=int,
     epoch_size=int,
+    named_objective=[ObjectiveFunction],  # in place of the objective_function
 )
 Trainer = message_class(
     "Trainer",

@@ -13,12 +13,20 @@ from google.protobuf import text_format
 from deuteron.compat.options import refuse_amp
 from deuteron.engine.network import by_name
 from deuteron.model import Model
-from deuteron.objective import BaseMetric, L2WeightRegularization, LayerTerm, Metric, PythonMetric
-from deuteron.optimizers import Optimizer
+from deuteron.objective import (
+    BaseMetric,
+    L2WeightRegularization,
+    LayerTerm,
+    Metric,
+    ObjectiveFunction,
+    PythonMetric,
+)
+from deuteron.optimizers import Optimizer, WeightsGroup
 from deuteron.proto.messages import (
     CALLBACKS,
     OPTIMIZERS,
     LbannPB,
+    Members,
     is_binary,
     register_users_classes,
 )
@@ -29,6 +37,7 @@ from layers import Layer, Weights
 from layers.naming import blaming
 from layers.proto import INITIALIZERS, graph_from_proto, named
 from operators import DataType
+from operators.declared.schema import read_fields
 from operators.proto import parsed
 
 _STRINGS_AND_COMMENTS = r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|#.*"""
@@ -130,11 +139,12 @@ def parsed_text(data: bytes) -> Any:
 
 def from_proto(message: Any) -> Experiment:
     _state_zeros(message)
+    model = _model(message.model) if message.HasField("model") else None
     return Experiment(
         _trainer(message.trainer) if message.HasField("trainer") else None,
-        _model(message.model) if message.HasField("model") else None,
+        model,
         message.data_reader if message.data_reader.reader else None,
-        _optional(OPTIMIZERS, message.optimizer),
+        _optimizer(message.optimizer, {x.name: x for x in model.layers} if model else {}),
     )
 
 
@@ -160,22 +170,22 @@ def _trainer(message: Any) -> Trainer:
 def _model(message: Any) -> Model:
     refuse_amp(message.amp)
     weights = by_name("weights", list(map(_weights, message.weights)))
-    graph, objective = graph_from_proto(message.layer, weights), message.objective_function
+    graph = graph_from_proto(message.layer, weights)
     with blaming("the objective_function"):
-        terms: list[Any] = [
-            LayerTerm(_layer(t.layer, graph), _scale(t)) for t in objective.layer_term
-        ]
-        terms += [
-            L2WeightRegularization(named("weights", term.weights, weights), _scale(term))
-            for term in objective.l2_weight_regularization
-        ]
+        objective = _objective(message.objective_function, graph, weights)
+    several = {}
+    for given in message.named_objective:
+        with blaming(f'the named_objective "{given.name}"'):
+            if given.name in several or objective.terms:
+                raise ValueError("give each objective a name of its own, and no objective_function")
+            several[given.name] = _objective(given, graph, weights)
     metrics = [_metric(metric, graph) for metric in message.metric]
     callbacks = map(CALLBACKS.restore, message.callback)
     return Model(
         message.num_epochs,
         graph.values(),
         weights.values(),
-        terms,
+        several or objective,
         metrics,
         callbacks,
         message.name,
@@ -184,11 +194,38 @@ def _model(message: Any) -> Model:
     )
 
 
+def _objective(
+    message: Any, graph: Mapping[str, Layer], weights: Mapping[str, Weights]
+) -> ObjectiveFunction:
+    terms: list[Any] = [LayerTerm(_layer(t.layer, graph), _scale(t)) for t in message.layer_term]
+    terms += [
+        L2WeightRegularization(named("weights", term.weights, weights), _scale(term))
+        for term in message.l2_weight_regularization
+    ]
+    only = _members(message.only, graph) if message.HasField("only") else None
+    return ObjectiveFunction(terms, only)
+
+
+def _optimizer(message: Any, graph: Mapping[str, Layer]) -> Optimizer | None:
+    optimizer: Optimizer | None = _optional(OPTIMIZERS, message)
+    if optimizer is not None and message.group:
+        optimizer.groups = [
+            WeightsGroup(_members(settings.pop("members", Members()), graph), **settings)
+            for settings in map(read_fields, message.group)
+        ]
+    return optimizer
+
+
+def _members(message: Any, graph: Mapping[str, Layer]) -> list[Layer | str]:
+    """A layer that is not in this file goes by its name."""
+    return [*message.weights, *(graph.get(name, name) for name in message.layers)]
+
+
 def _weights(message: Any) -> Weights:
     with blaming(f'weights "{message.name}"'):
         return Weights(
             _optional(INITIALIZERS, message.initializer),
-            _optional(OPTIMIZERS, message.optimizer),
+            _optimizer(message.optimizer, {}),
             message.name,
             DataType(message.datatype) or None,
             message.sharded,

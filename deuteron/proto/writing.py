@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,16 @@ from google.protobuf import text_format
 
 from deuteron.compat.options import refuse_amp
 from deuteron.engine.network import by_name
+from deuteron.engine.selection import checked_members
 from deuteron.objective import (
+    TOTAL,
     BaseMetric,
     LayerTerm,
     Metric,
     ObjectiveFunction,
     PythonMetric,
+    layer_terms_of,
+    objectives_of,
     reported_layers,
 )
 from deuteron.optimizers import Optimizer
@@ -73,10 +77,10 @@ def _as_text(message: Any) -> bytes:
 
 def _model(model: BaseModel) -> Any:
     refuse_amp(model.amp)
-    objective = ObjectiveFunction(model.objective_function)
-    reported = reported_layers(objective.layer_terms, model.metrics)
+    objectives = objectives_of(model.objective_function)
+    reported = reported_layers(layer_terms_of(objectives), model.metrics)
     layers = after_dependencies([*model.layers, *reported])
-    message = _graph(layers, objective, model.metrics, model.weights)
+    message = _graph(layers, objectives, model.metrics, model.weights)
     _add_settings(message, model, model.micro_batch_size)
     message.callback.extend(map(to_proto, as_list(model.callbacks)))
     return message
@@ -89,7 +93,7 @@ def _add_settings(message: Any, model: BaseModel, micro_batch_size: int | None) 
 
 def _graph(
     layers: Sequence[Layer],
-    objective: ObjectiveFunction,
+    objectives: Mapping[str, ObjectiveFunction],
     metrics: Sequence[BaseMetric],
     other_weights: Sequence[Weights] = (),
 ) -> Any:
@@ -99,7 +103,8 @@ def _graph(
     message = messages.Model(
         layer=map(to_proto, layers),
         weights=map(to_proto, weights),
-        objective_function=_objective(objective),
+        objective_function=to_proto(objectives.get(TOTAL)),
+        named_objective=[_objective(x, name) for name, x in objectives.items() if name != TOTAL],
         metric=map(to_proto, metrics),
     )
     for layer in message.layer:  # a child that was attached later is not part of the model
@@ -107,8 +112,27 @@ def _graph(
     return message
 
 
-def _objective(objective: ObjectiveFunction) -> Any:
-    message = messages.ObjectiveFunction()
+def _members(given: Any) -> Any:
+    message = messages.Members()
+    for member in checked_members(given):
+        names = message.layers if isinstance(member, Layer) else message.weights
+        names.append(member if isinstance(member, str) else member.name)
+    message.weights.sort()  # they may come from a set
+    message.layers.sort()
+    return message
+
+
+def _optimizer(optimizer: Optimizer) -> Any:
+    message = messages.OPTIMIZERS.store(optimizer)
+    for group in optimizer.groups:
+        settings = {"learn_rate": group.learn_rate, "weight_decay": group.weight_decay}
+        message.group.add(members=_members(group.weights), **settings)
+    return message
+
+
+def _objective(objective: ObjectiveFunction, name: str = "") -> Any:
+    only = None if objective.only is None else _members(objective.only)
+    message = messages.ObjectiveFunction(name=name, only=only)
     for term in objective.terms:
         if isinstance(term, LayerTerm):
             message.layer_term.add(scale_factor=term.scale, layer=term.layer.name)
@@ -147,7 +171,7 @@ _WRITERS: dict[type, Any] = {
     Layer: lambda layer: layer.to_proto(),
     Operator: lambda op: op.to_proto(),
     Initializer: INITIALIZERS.store,
-    Optimizer: messages.OPTIMIZERS.store,
+    Optimizer: _optimizer,
     Callback: messages.CALLBACKS.store,
     Metric: lambda m: messages.Metric(layer_metric=vars(m) | {"layer": m.layer.name}),
     PythonMetric: lambda m: messages.Metric(python_metric=vars(m)),

@@ -9,8 +9,8 @@ from typing import Any
 
 from deuteron.engine.signature import as_text
 from deuteron.engine.step import Hooks
-from deuteron.objective import LayerTerm, ObjectiveFunction
-from deuteron.optimizers import Optimizer
+from deuteron.objective import LayerTerm, layer_terms_of
+from deuteron.optimizers import Optimizer, WeightsGroup
 from deuteron.runtime.hooks import BaseCallback
 from deuteron.runtime.rates import Schedule
 from deuteron.runtime.setup import Definition, ModelSession, successor
@@ -19,6 +19,7 @@ from distmat.comm.replicas import require_same
 from layers import Initializer
 from operators.declared.arguments import Argument, unknown
 
+_OPTIMIZING = Optimizer, WeightsGroup
 _OURS = "deuteron.", "layers", "operators."
 _SETTINGS = "optimizer", "objective_function", "micro_batch_size"
 _OF_A_MODEL = {"layers", "metrics", "callbacks", *_SETTINGS}
@@ -43,7 +44,7 @@ def up_to_date(model: Definition, session: ModelSession) -> ModelSession:
     if all(map(_is_a_number, edits)):
         _take_numbers(model, session, edits)
         session.watch.accept(found)
-    elif all(isinstance(e.part, Optimizer) or e[:2] == (model, "optimizer") for e in edits):
+    elif all(isinstance(e.part, _OPTIMIZING) or e[:2] == (model, "optimizer") for e in edits):
         session.set_optimizer(model.optimizer)
         session.follow(model)
     elif all(isinstance(edit.part, BaseCallback) or edit.name == "callbacks" for edit in edits):
@@ -93,20 +94,21 @@ def refuse_futile(edits: Iterable[Edit], model: Definition) -> None:
 
 
 def _is_a_number(edit: Edit) -> bool:
-    if isinstance(edit.part, Optimizer):
-        return edit.name in ("learn_rate", "init_learning_rate")
+    if isinstance(edit.part, _OPTIMIZING):
+        is_rate = edit.name in ("learn_rate", "init_learning_rate")
+        return is_rate and edit.old is not None and edit.new is not None
     return isinstance(edit.part, LayerTerm) and edit.name == "scale"
 
 
 def _take_numbers(model: Definition, session: ModelSession, edits: Sequence[Edit]) -> None:
-    terms = ObjectiveFunction(model.objective_function).layer_terms
+    terms = layer_terms_of(model.objective_function)
     scales = [Argument("scale", float).convert(term.scale) for term in terms]
     if not all(map(math.isfinite, scales)):
         raise ValueError(f"the scales of the objective's terms must be finite, not {scales}")
-    copies = session.network.terms, session.network.blueprint.objective.layer_terms
+    copies = session.network.terms, layer_terms_of(session.network.blueprint.objectives)
     for scale, number, *own in zip(scales, session.machinery.term_scales, *copies, strict=True):
         number[()] = own[0].scale = own[1].scale = scale
-    if rates := [edit for edit in edits if isinstance(edit.part, Optimizer)]:
+    if rates := [edit for edit in edits if isinstance(edit.part, _OPTIMIZING)]:
         for edit in rates:
             edit.part.check_arguments()
         session.rates.require_heeded(rates, session.moment(model), session.progress)

@@ -117,7 +117,9 @@ class BaseModel(Definition):
         return self.session.network.grid
 
     @locked
-    def gradients(self, batch: Batch) -> tuple[float, dict[str, NDArray[Any]]]:
+    def gradients(
+        self, batch: Batch, objective: str | None = None, only: Any = None
+    ) -> tuple[float, dict[str, NDArray[Any]]]:
         """Return the objective, and its whole gradient for all weights that are trained, by name.
 
         This is the next `train_step` without its update: even the dropout masks are the same.
@@ -131,11 +133,13 @@ class BaseModel(Definition):
         (9.0, {'w': array([6.], dtype=float32)})
         """
         session = self.current_session()
-        batch, size, replicas = session.intake(batch, self.data_info, "gradients", ())
-        totals, _, gradients = session.run(StepKind("gradients", size), batch, replicas=replicas)
-        trained = [w for w in session.network.weights if w.trainable]
-        objective = session.machinery.tally.objective(totals, size)
-        return objective, {w.name: w.gathered(gradients[w]) for w in trained}
+        aim = session.intake.aim(objective, only)
+        batch, size, replicas = session.intake(batch, self.data_info, "gradients", (), aim)
+        kind = StepKind("gradients", size, aim=aim)
+        totals, _, gradients = session.run(kind, batch, replicas=replicas)
+        value = session.machinery.aim_of(kind).tally.objective(totals, size)
+        trained = (weights for weights in session.network.weights if weights in gradients)
+        return value, {weights.name: weights.gathered(gradients[weights]) for weights in trained}
 
     @locked
     def predict(self, batch: Batch, layer: Layer | str, training: bool = False) -> NDArray[Any]:

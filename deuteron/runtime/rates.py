@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from deuteron.engine.network import Network
 from deuteron.engine.state import Progress
@@ -29,8 +29,8 @@ class Moment(NamedTuple):
 class Schedule(BaseCallback):
     """The base of the learning-rate schedules. Each acts on the named `weights`, or on all.
 
-    A rate among its arguments is for the weights that have the model's optimizer, or if there are
-    none, for those with the highest rate. All others keep their ratio to those.
+    A rate among its arguments is for the weights that have the rate of the model's optimizer, or if
+    there are none, for those with the highest. All others keep their ratio to those.
     """
 
     steers_training = True
@@ -70,31 +70,37 @@ class Rates:
     """The rate of each weights object that is trained. Make a new one after any edit.
 
     Schedules that go by epochs are replayed from the first epoch, in their order. The result is
-    then multiplied by the factor of each one that goes by steps, or by the loss.
+    then multiplied by the factor of each one that goes by steps, or by the loss. `owners` has the
+    optimizer or the group whose `learn_rate` each weights object starts from.
     """
 
     def __init__(
         self,
         callbacks: Sequence[BaseCallback],
-        optimizers: Mapping[Weights, Optimizer],
+        owners: Mapping[Weights, Any],
         default: Optimizer | None,
         network: Network,
     ) -> None:
         self.schedules = [callback for callback in callbacks if isinstance(callback, Schedule)]
         labels = [schedule.label for schedule in self.schedules]
         self._keys = [f"{label} {labels[:k].count(label)}" for k, label in enumerate(labels)]
-        self._arguments = callbacks, optimizers, default, network
+        self._arguments = callbacks, owners, default, network
+        self.given: dict[Weights, float] = {w: owner.learn_rate for w, owner in owners.items()}
+        self._plain = {weights for weights, owner in owners.items() if owner is default}
         acting = defaultdict(list)
         for k, schedule in enumerate(self.schedules):
             with blaming(schedule.label):
-                named = [w for w in network.find_weights(schedule.weights) if w in optimizers]
-            rates = [optimizers[w].learn_rate for w in named]
-            usual = [optimizers[w].learn_rate for w in named if optimizers[w] is default]
+                named = [w for w in network.find_weights(schedule.weights) if w in owners]
+            usual = self._usual(named)
             for weights in named:
-                acting[weights].append((k, max(usual, default=0.0) or max(rates)))
-        self._groups = {w: _Group(o.learn_rate, tuple(acting[w])) for w, o in optimizers.items()}
+                acting[weights].append((k, usual))
+        self._groups = {w: _Group(rate, tuple(acting[w])) for w, rate in self.given.items()}
         self._replayed = {group: (0, group.rate) for group in self._groups.values()}
-        self.given = {w: group.rate for w, group in self._groups.items()}
+
+    def scaled_to(self, rate: float, among: Collection[Weights]) -> Mapping[Weights, float]:
+        """Return the rates of these weights with `rate` for the usual one, and with no schedule."""
+        usual = self._usual(trained := [weights for weights in self.given if weights in among])
+        return {w: rate * (self.given[w] / usual if usual else 1.0) for w in trained}
 
     def at(self, moment: Moment, progress: Progress) -> Mapping[Weights, float]:
         rates = {group: self._rate(group, moment, progress) for group in self._replayed}
@@ -112,7 +118,7 @@ class Rates:
         moment = moment._replace(last_epoch=math.inf)  # a further run may follow
         before, after = (rates.at(moment, progress) for rates in (self, Rates(*self._arguments)))
         for edit in edits:
-            own = [w for w, optimizer in self._arguments[1].items() if optimizer is edit.part]
+            own = [w for w, owner in self._arguments[1].items() if owner is edit.part]
             is_masked = any(
                 after[w] and math.isclose(before[w], after[w], rel_tol=1e-12) for w in own
             )
@@ -128,6 +134,10 @@ class Rates:
             schedule.end_epoch(memory := progress.plateaus.get(key, {}), objective)
             if memory:
                 progress.plateaus[key] = memory
+
+    def _usual(self, among: Sequence[Weights]) -> float:
+        plain = next((self.given[weights] for weights in among if weights in self._plain), 0.0)
+        return plain or max((self.given[weights] for weights in among), default=0.0)
 
     def _rate(self, group: _Group, moment: Moment, progress: Progress) -> float:
         first = group.rate

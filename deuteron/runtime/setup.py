@@ -16,7 +16,7 @@ from deuteron.engine.session import Session
 from deuteron.engine.signature import require_same_model
 from deuteron.engine.state import Snapshot
 from deuteron.engine.step import Step
-from deuteron.objective import BaseMetric, ObjectiveFunction, reported_layers
+from deuteron.objective import BaseMetric, layer_terms_of, objectives_of, reported_layers
 from deuteron.optimizers import Optimizer
 from deuteron.runtime.hooks import BaseCallback, is_recorded, recorded_hooks, steers
 from deuteron.runtime.intake import Intake
@@ -42,7 +42,7 @@ class Definition:
     name: str
     layers: list[Layer]
     weights: list[Weights]
-    objective_function: ObjectiveFunction
+    objective_function: Any  # an ObjectiveFunction, or a dict of them by name
     metrics: list[BaseMetric]
     callbacks: Sequence[BaseCallback]
     optimizer: Optimizer | None
@@ -106,7 +106,10 @@ class ModelSession(Session):
 
     def plan_rates(self, model: Definition) -> None:
         callbacks = [*as_list(model.callbacks), *self.trainers_callbacks]
-        self.rates = Rates(callbacks, self.optimizers, self.optimizer, self.network)
+        self.rates = Rates(callbacks, self.rate_owners, self.optimizer, self.network)
+        for weights, optimizer in self.optimizers.items():
+            if optimizer is not self.rate_owners[weights]:  # but a copy, for its groups
+                optimizer.learn_rate = self.rates.given[weights]
 
     def moment(self, model: Definition) -> Moment:
         """Tell where the next step lies. Outside a run, training ends with the model's `epochs`."""
@@ -200,13 +203,12 @@ def successor(model: Definition, old: ModelSession, settings: Settings) -> Model
 
 def model_parts(model: Definition) -> list[Any]:
     """List the model, and the user's own objects that it is made of."""
-    given = model.objective_function
-    objective = ObjectiveFunction(given)
-    reported = reported_layers(objective.layer_terms, model.metrics)
+    objectives = objectives_of(model.objective_function)
+    reported = reported_layers(layer_terms_of(objectives), model.metrics)
     layers = after_dependencies([*reported, *model.layers])
     weights = [weights for layer in layers for weights in layer.weights]
-    whole = [given] if isinstance(given, ObjectiveFunction) else []
-    return [model, *whole, *objective.terms, *model.metrics, *layers, *weights]
+    terms = [term for objective in objectives.values() for term in objective.terms]
+    return [model, *objectives.values(), *terms, *model.metrics, *layers, *weights]
 
 
 def new_network(
@@ -222,7 +224,7 @@ def new_network(
         field: Argument(f"input_dims[{field!r}]", int, repeated=True).convert(value) or (1,)
         for field, value in input_dims.items()
     }
-    graph = model.layers, ObjectiveFunction(model.objective_function), model.metrics
+    graph = model.layers, objectives_of(model.objective_function), model.metrics
     with dnnlib.using(backend):
         return Network(*graph, dims, grid, as_dtype(dtype), one_dtype)
 

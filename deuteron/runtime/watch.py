@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from deuteron.optimizers import Optimizer
 from operators.declared.arguments import Declared
 
 ABSENT = object()
@@ -75,12 +76,13 @@ def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _within(parts: Iterable[Any]) -> Iterator[Any]:
-    """Yield each part, and its operators, optimizer or initializer."""
+    """Yield each part, and its operators, initializer, optimizer and groups."""
     for part in parts:
         yield part
         own = vars(part)
         held = own.get("optimizer"), own.get("initializer"), *(own.get("ops") or ())
-        yield from (value for value in held if isinstance(value, Declared))
+        held += tuple(part.groups) if isinstance(part, Optimizer) else ()
+        yield from _within(value for value in held if isinstance(value, Declared))
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -85,7 +85,8 @@ def require_same_training(model: BaseModel, folder: Path, found: Manifest) -> No
     problem = difference(nodes, theirs, "this model", "it") or swap(nodes, theirs)
     if model.session.seed != found.seed:
         problem = problem or f"it has the seed {found.seed}, and this run {model.session.seed}"
-    ignored = {ROWS, NUMERALS, UNPACKS} | ({NAMES, READER_SCALE} - found.data_info.keys())
+    ignored = {ROWS, NUMERALS, UNPACKS, "generation"}
+    ignored |= {NAMES, READER_SCALE} - found.data_info.keys()
     for key in (key for key in own | found.data_info if key not in ignored):
         if len({json.dumps(info.get(key), sort_keys=True) for info in (own, found.data_info)}) > 1:
             was, now = (f"{info.get(key)!s:.200}" for info in (found.data_info, own))

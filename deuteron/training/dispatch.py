@@ -25,7 +25,7 @@ from layers.naming import as_list
 Settings: TypeAlias = dict[str, tuple[Any, str, Any]]
 """An object, an attribute's name and its value as JSON, by a key that all processes share."""
 
-_LISTS = "callbacks", "terms"  # of objects, of which only the classes are noted
+_LISTS = "callbacks", "terms", "groups"  # of objects, of which only the classes are noted
 _MOST_ENTRIES = 64  # a longer list is data
 _AFTER_A_STEP = {"on_batch_end", "on_batch_evaluate_end", "on_resumable"}
 _REPEATED = {"on_train_begin", "on_epoch_begin", "on_train_end"}  # by a run that resumes
@@ -163,7 +163,7 @@ class Journal:
             for key, (part, name, value) in self._settings().items():
                 if (new := values.get(key, value)) == value:
                     continue
-                if name in _LISTS:
+                if name in _LISTS and isinstance(value, list):
                     raise ValueError(
                         f"a callback had changed the model's {name} from {value} to {new}, and a "
                         "run that resumes cannot repeat that; make the change in the script now"
@@ -210,11 +210,13 @@ def _settings_of(part: Any, key: str, names: Any) -> Settings:
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, Optimizer):
             found[f"{key}.{name}"] = part, name, value.label
-            found |= _settings_of(value, f"{key}.{value.label}", value.arguments)
+            found |= _settings_of(value, f"{key}.{value.label}", [*value.arguments, "groups"])
+            for k, group in enumerate(value.groups):
+                found |= _settings_of(group, f"{key}.{value.label}.{k}", group.arguments)
         elif name == "ops":
             for k, operator in enumerate(value):
                 found |= _settings_of(operator, f"{key}.{k}", operator.arguments)
-        elif name in _LISTS:
+        elif name in _LISTS and isinstance(value, list | tuple):
             found[f"{key}.{name}"] = part, name, [type(entry).__name__ for entry in value]
         elif isinstance(value, int | float | str | None):
             found[f"{key}.{name}"] = part, name, value

@@ -6,20 +6,24 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import dnnlib
 from deuteron.data.mini_batch import MiniBatch
 from deuteron.data.split import Mode
 from deuteron.engine.feed import Batch
-from deuteron.engine.state import Pass
-from deuteron.engine.step import Purpose, StepKind
+from deuteron.engine.state import Pass, Readings
+from deuteron.engine.step import Purpose, Results, StepKind
 from deuteron.engine.tally import means_of
 from deuteron.runtime.model import BaseModel
 from deuteron.runtime.setup import ModelSession
 from deuteron.training.dispatch import Dispatcher
 from deuteron.training.trainer import Callback, Run
+from distmat import copy
 from distmat.comm.replicas import require_same
 from distmat.comm.verdict import failing_together
+from distmat.transfer.copy import Target
+from layers import Weights
 from operators.declared.arguments import checked_count
 
 PythonMetrics: TypeAlias = Callable[[], Mapping[str, Callable[[str, int], float]]]
@@ -27,13 +31,22 @@ PythonMetrics: TypeAlias = Callable[[], Mapping[str, Callable[[str, int], float]
 _PASS_NAMES = {"train": "epoch", "validate": "validation", "test": "test"}  # as in the hooks
 
 
-def train_step(model: BaseModel, callbacks: Sequence[Callback], batch: Batch) -> float:
+def train_step(
+    model: BaseModel,
+    callbacks: Sequence[Callback],
+    batch: Batch,
+    objective: str | None = None,
+    only: Any = None,
+    learn_rate: float | None = None,
+) -> float:
     """Train on a user's batch, and count it towards an epoch, for the schedules' sake."""
     for callback in callbacks:
         callback.before_step(model)
     session = model.current_session()
-    batch, samples, replicas = session.intake(batch, model.data_info, "train", ())
-    progress, tally = session.progress, session.machinery.tally
+    aim = session.intake.aim(objective, only, learn_rate)
+    batch, samples, replicas = session.intake(batch, model.data_info, "train", (), aim)
+    kind, progress = StepKind("train", samples, aim=aim), session.progress
+    aim = session.machinery.aim_of(kind)
     for callback in () if progress.graphs or progress.epochs else callbacks:
         if callback.needs_a_run:
             raise ValueError(
@@ -41,17 +54,20 @@ def train_step(model: BaseModel, callbacks: Sequence[Callback], batch: Batch) ->
                 "and deuteron.load in your loop, and add the callback when a run begins"
             )
     size = _epoch_size(model, session)
-    kind, rates = StepKind("train", samples), session.next_rates(model)
+    if learn_rate is None:
+        rates = session.next_rates(model)
+    else:
+        rates = session.rates.scaled_to(float(learn_rate), aim.reached)
     totals = session.run(kind, batch, rates=rates, replicas=replicas).totals
     if size:
         epoch = progress.stepped
         epoch.size = size
-        epoch.add(tally.readings(totals, samples), samples)
+        epoch.add(aim.tally.readings(totals, samples), samples)
         if epoch.samples_done >= size:
             session.rates.end_epoch(progress, epoch.means()["objective"])
             epochs, epoch.samples_done = divmod(epoch.samples_done, size)
             progress.stepped_epochs, epoch.totals = progress.stepped_epochs + epochs, {}
-    return tally.objective(totals, samples)
+    return aim.tally.objective(totals, samples)
 
 
 def _epoch_size(model: BaseModel, session: ModelSession) -> int:
@@ -72,6 +88,31 @@ def _epoch_size(model: BaseModel, session: ModelSession) -> int:
                 "raise model.epochs, or give the schedule a number of steps"
             )
     return size
+
+
+def _take_turns(
+    session: ModelSession, kind: StepKind, batch: Batch, rates: Mapping[Weights, float]
+) -> tuple[Results, Readings]:
+    """Train on each objective in turn. The first gives the metrics, and any outputs to keep."""
+    aims, readings = session.machinery.aims.turns, Readings()
+    kept = Results([], {}, {})
+    for turn, aim in enumerate(aims):
+        own = kind if aim is None else kind._replace(aim=aim, outputs=() if turn else kind.outputs)
+        goes_on = aim is not aims[-1]
+        results = session.run(own, batch, turn=turn, rates=rates, goes_on=goes_on)
+        found = session.machinery.aim_of(own).tally.readings(results.totals, kind.batch_size)
+        if aim is None:
+            return results, found
+        readings |= {name: readings.get(name, {}) | parts for name, parts in found.items()}
+        with dnnlib.using(session.backend):  # the next turn reuses their memory
+            kept.outputs.update({x: list(map(_copied, ys)) for x, ys in results.outputs.items()})
+            kept.gradients.update({w: _copied(g) for w, g in results.gradients.items()})
+    return kept, readings
+
+
+def _copied(matrix: Target) -> Target:
+    copy(matrix, twin := matrix.like())
+    return twin
 
 
 class DataPass:
@@ -164,12 +205,12 @@ class DataPass:
             self._checked = checked
         with model.lock:  # the results lie in memory that another thread's step would reuse
             if self._trains:
-                run.results = session.run(kind, batch, rates=session.next_rates(model))
+                run.results, readings = _take_turns(session, kind, batch, session.next_rates(model))
             else:
                 turn = None if self._purpose == "predict" else run.batches_done
                 run.results = session.run(kind, batch, turn=turn, where=f'in the "{run.mode}" data')
-            totals = run.results.totals
-            readings = session.machinery.tally.readings(totals, batch.size) if totals else {}
+                totals, tally = run.results.totals, session.machinery.aims.whole.tally
+                readings = tally.readings(totals, batch.size) if totals else {}
         batch.let_draws_end()
         for name, function in self._python_metrics().items():
             with failing_together(comm := model.grid.comm):

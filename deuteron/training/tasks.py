@@ -16,7 +16,7 @@ from deuteron.data.readers import open_splits
 from deuteron.data.split import Mode, Split, as_splits, dims_of
 from deuteron.engine import memory
 from deuteron.launch.process import UsersModules
-from deuteron.objective import ObjectiveFunction, PythonMetric
+from deuteron.objective import PythonMetric, objectives_of
 from deuteron.optimizers import Optimizer
 from deuteron.runtime.model import BaseModel
 from deuteron.runtime.setup import DEFAULT_SEED, InputDims, new_session, successor
@@ -120,7 +120,8 @@ class Training(Task):
                 raise ValueError(
                     f'the model asks for {epochs} epoch(s), but the data has no "train" part'
                 )
-            if epochs and not ObjectiveFunction(model.objective_function).terms:
+            objectives = objectives_of(model.objective_function).values()
+            if epochs and not any(objective.terms for objective in objectives):
                 warnings.warn(
                     "the model has no objective_function, so it learns nothing", stacklevel=6
                 )

@@ -20,6 +20,7 @@ from deuteron.training.callbacks.learning_rate import (
     CallbackAdaptiveLearningRate,
     CallbackCosineDecayLearningRate,
     CallbackDropFixedLearningRate,
+    CallbackLambdaLearningRate,
     CallbackLinearGrowthLearningRate,
     CallbackPolyLearningRate,
     CallbackSetLearningRate,

@@ -152,7 +152,9 @@ class _Probe:
         self._batch = split.batch(0, size, PassKey(old.seed, run.epoch, "test"))
         self._kind = StepKind("evaluate", size, training=run.mode == "train")
         self.scale = sum(abs(term.scale) for term in old.network.terms)  # even if they cancel
-        self.trained = [weights for weights in self._session.network.weights if weights.trainable]
+        self._aim = self._session.machinery.aims.whole
+        own = self._session.network.weights
+        self.trained = [w for w in own if w.trainable and w in self._aim.allowed]
         self._original = {weights: weights.values.to_numpy() for weights in self.trained}
 
     def move(self, shift: float) -> dict[Weights, NDArray[Any]]:
@@ -171,7 +173,7 @@ class _Probe:
         self._set(weights, place, value)
         totals = self._session.run(self._kind, self._batch).totals
         self._set(weights, place, self.values[weights][place])
-        readings = self._session.machinery.tally.readings(totals, self._kind.batch_size)
+        readings = self._aim.tally.readings(totals, self._kind.batch_size)
         return means_of(readings)["objective"]
 
     def _set(self, weights: Weights, place: tuple[int, ...], value: float) -> None:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Literal
 
 from deuteron.runtime.rates import Moment, Schedule
 from deuteron.training.trainer import Callback
@@ -138,6 +141,62 @@ class CallbackCosineDecayLearningRate(_Checked):
             warm = now * self.warmup_steps / max(moment.steps, 1)
             done = _share(now - warm, moment.last_epoch - warm)
         return self.lr_min + (peak - self.lr_min) * (1 + math.cos(math.pi * done)) / 2
+
+
+class CallbackLambdaLearningRate(_Checked):
+    """Multiplies the optimizer's rate by `function(t)`, as PyTorch's LambdaLR does.
+
+    `by` says what t is: the number of steps done, the number of epochs done, or the "progress" of
+    the run, from 0 towards 1. The factor must depend on t alone. A file cannot hold a function, so
+    a model that is loaded needs it again before it trains.
+
+    >>> import deuteron as lbann
+    >>> w = lbann.WeightsLayer(dims=1, weights=lbann.Weights(name="w"))
+    >>> warm_up = lbann.CallbackLambdaLearningRate(lambda step: min(1, (step + 1) / 4))
+    >>> (model := lbann.Model(objective_function=w, callbacks=warm_up)).setup(1, {}, lbann.SGD(1.0))
+    >>> model.learn_rates["w"]
+    0.25
+    """
+
+    acts_within_epochs = True
+
+    by: Literal["step", "epoch", "progress"] = "step"
+
+    def __init__(
+        self, function: Callable[[Any], float] | None = None, by: str | None = None, **named: Any
+    ) -> None:
+        super().__init__(by=by, **named)
+        if function is not None and not callable(function):
+            raise TypeError(f"{self.label} takes a function that gives a factor, not {function!r}")
+        self.function = function
+
+    @property
+    def counts_epochs(self) -> bool:
+        return self.by != "step"
+
+    @property
+    def spans_the_run(self) -> bool:
+        return self.by == "progress"
+
+    def at(self, moment: Moment, first_rate: float) -> float:
+        if self.function is None:
+            raise ValueError(
+                f"{self.label} has no function, since a file cannot hold one; set that callback's "
+                "`function` in model.callbacks, or remove it from there"
+            )
+        progress = _share(moment.epochs + moment.fraction, moment.last_epoch)
+        t = {"step": moment.steps, "epoch": moment.epochs, "progress": progress}[self.by]
+        factor: Any = self.function(t)
+        factor = factor.item() if getattr(factor, "ndim", None) == 0 else factor
+        if not isinstance(factor, Real) or not 0 <= float(factor) < math.inf:
+            raise ValueError(
+                f"{self.label}: the function must give a finite factor ≥ 0, but gives {factor!r} "
+                f"for the {self.by} {t}"
+            )
+        return first_rate * float(factor)
+
+    def _accepted_names(self) -> list[str]:
+        return ["function", *self.arguments]
 
 
 def _share(done: float, whole: float) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 
 import dnnlib
 from deuteron.engine.sweep import Sweep
+from deuteron.objective import TOTAL
 from deuteron.runtime.model import BaseModel
 from deuteron.training.trainer import Callback, Run
 from distmat import entrywise_map
@@ -59,9 +60,10 @@ class CallbackClipGradientNorm(Callback):
 class CallbackEarlyStopping(Callback):
     """Ends training after `patience` + 1 validations in which `monitor` has not reached a new best.
 
-    That is "objective" or the name of a metric. Lower is better for a loss and higher for an
-    accuracy; for any other metric, `mode` must say which. With `restore_best`, training ends with
-    the weights of the best validation, also if the patience has lasted. That keeps a copy of them.
+    That is "objective", or the name of a metric or of one of several objectives. Lower is better
+    for a loss and higher for an accuracy; for any other metric, `mode` must say which. With
+    `restore_best`, training ends with the weights of the best validation, also if the patience has
+    lasted. That keeps a copy of them.
     """
 
     steers_training = True
@@ -119,16 +121,16 @@ class CallbackEarlyStopping(Callback):
     def _measure(self, run: Run) -> int:
         """A digest of what the value depends on, apart from the weights."""
         split, network = run.splits["validate"], run.network
-        scales = [term.scale for term in network.terms], list(network.l2_scales.values())
+        scales = [term.scale for term in network.terms], network.penalties
         return digest(
-            (len(split), split.glance("validate"), self.monitor == "objective" and scales)
+            (len(split), split.glance("validate"), self.monitor in _losses(run) and scales)
         )
 
     def _sign(self, run: Run) -> int:
-        metrics = {"objective": None} | {metric.name: metric for metric in run.model.metrics}
+        metrics = dict.fromkeys(_losses(run)) | {m.name: m for m in run.model.metrics}
         if self.monitor not in metrics:
             raise ValueError(f"{self.label}: {unknown('metric', self.monitor, metrics)}")
-        if self.mode != "auto" or self.monitor == "objective":
+        if self.mode != "auto" or self.monitor in _losses(run):
             return -1 if self.mode == "max" else 1
         kind = type(getattr(metrics[self.monitor], "layer", None)).__name__
         if not kind.endswith(("Accuracy", "Entropy", "Error")):
@@ -137,6 +139,10 @@ class CallbackEarlyStopping(Callback):
                 'mode="max" if so, or else mode="min"'
             )
         return -1 if kind.endswith("Accuracy") else 1
+
+
+def _losses(run: Run) -> list[str]:
+    return [TOTAL, *run.network.objectives]
 
 
 class CallbackSetWeightsValue(Callback):

@@ -13,7 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import deuteron as lbann
-from deuteron.models import export_gpt2, gpt2
+from deuteron.models import export_gpt2, generate, gpt2
 from deuteron.models.hub import Repository
 from distmat import world
 from distmat.io.files import check_folder
@@ -36,7 +36,7 @@ def parse_options():
     add("--checkpoint", default="gpt2-checkpoints", metavar="DIR")
     add("--export", metavar="DIR", help="write a folder that transformers loads")
     add("--prompt", default="The")
-    add("--tokens", type=int, default=40, help="to generate")
+    add("--tokens", type=int, default=40, help="the most to generate")
     add("--top-k", type=int, default=40)
     options = parser.parse_args()
     try:
@@ -64,18 +64,6 @@ def sequences(ids, length):
     }
 
 
-def generate(model, ids, options):
-    """All ranks get the same logits and draw alike. No token sees the padding behind it."""
-    rng = np.random.default_rng(0)
-    for _ in range(options.tokens):
-        context = ids[-options.seq_len :]
-        padded = np.pad(context, (0, options.seq_len - len(context)))
-        logits = model.predict({"samples": padded[None]}, "logits")[0, len(context) - 1]
-        best = np.argsort(logits)[-options.top_k :]
-        ids = [*ids, int(best[np.argmax(logits[best] + rng.gumbel(size=len(best)))])]
-    return ids
-
-
 def main():
     options = parse_options()
     tokenizer = Tokenizer.from_file(str(Repository(options.model).file("tokenizer.json")))
@@ -89,7 +77,7 @@ def main():
     )
     model.epochs = options.epochs
     # A checkpoint of another model or text is refused, and not resumed.
-    model.data_info = {"model": options.model, "text": zlib.crc32(options.text.encode())}
+    model.data_info |= {"model": options.model, "text": zlib.crc32(options.text.encode())}
     model.callbacks += [
         lbann.CallbackProgressBar(),
         lbann.CallbackCheckpoint(options.checkpoint, checkpoint_secs=600, keep=1),
@@ -97,7 +85,8 @@ def main():
     lbann.run(lbann.Trainer(options.batch_size), model, data, lbann.Adam(options.learning_rate))
     if options.export:
         export_gpt2(model, options.export, options.model)
-    sample = generate(model, tokenizer.encode(options.prompt).ids, options)
+    prompt = tokenizer.encode(options.prompt).ids
+    sample = generate(model, prompt, options.tokens, temperature=1, top_k=options.top_k)
     if world().rank == 0:
         print(tokenizer.decode(sample))
 

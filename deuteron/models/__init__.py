@@ -1,15 +1,20 @@
 """Well-known models (`lbann.models`).
 
 The image classifiers are modules that map [C, H, W] to `output_size` scores, with no softmax:
-`lenet`, `alexnet`, `resnet`, `wide_resnet`. `transformer` makes a whole Model of a pretrained
-GPT-2, whose files `hub` finds, and `export` writes it back.
+`lenet`, `alexnet`, `resnet`, `wide_resnet`.
+
+The language models are whole Models with pretrained weights, whose files `hub` finds. `transformer`
+has what `gpt_family` and `llama_family` share, and `export` writes them back. `generation`
+continues a text, with the recorded passes of `decoder` and the layers of `cached`.
 """
 
 from deuteron.models.alexnet import AlexNet
-from deuteron.models.export import export_gpt2
+from deuteron.models.export import export_gpt2, export_llama
+from deuteron.models.generation import generate
+from deuteron.models.gpt_family import gpt2
 from deuteron.models.lenet import LeNet
+from deuteron.models.llama_family import llama
 from deuteron.models.resnet import ResNet, ResNet18, ResNet34, ResNet50, ResNet101, ResNet152
-from deuteron.models.transformer import gpt2
 from deuteron.models.wide_resnet import WideResNet50_2
 
 __all__ = [
@@ -23,5 +28,8 @@ __all__ = [
     "ResNet152",
     "WideResNet50_2",
     "export_gpt2",
+    "export_llama",
+    "generate",
     "gpt2",
+    "llama",
 ]

@@ -1,4 +1,4 @@
-"""Writing a fine-tuned GPT-2 as a folder that transformers loads."""
+"""Writing a fine-tuned language model as a folder that transformers loads."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from deuteron.model import Model
+from deuteron.models.gpt_family import Gpt2
 from deuteron.models.hub import WEIGHTS, WEIGHTS_KEY, Repository
-from deuteron.models.transformer import HEAD, PREFIX, gpt2
+from deuteron.models.llama_family import Llama
+from deuteron.models.transformer import HEAD, Transformer
 from deuteron.runtime.setup import new_network
 from distmat.comm.verdict import failing_together
 from distmat.io.files import check_folder, replacing
+from layers import Weights
 from layers.pretrained import initial_files, require_apart
 
 # The files in which transformers keeps a tokenizer, its chat templates, and how to generate.
@@ -49,18 +52,34 @@ def export_gpt2(
     Its chat templates and generation settings go along too. No file in the folder is replaced
     until all are written.
     """
+    _export(Gpt2, model, folder, source)
+
+
+def export_llama(
+    model: Model, folder: str | os.PathLike[str], source: str | os.PathLike[str]
+) -> None:
+    """Write a folder that transformers loads, as `export_gpt2` does, for a model from `llama`."""
+    _export(Llama, model, folder, source)
+
+
+def _export(
+    family: type[Transformer[Any]],
+    model: Model,
+    folder: str | os.PathLike[str],
+    source: str | os.PathLike[str],
+) -> None:
     from deuteron.storage.shards import write_tensors
 
     comm, repository, folder = model.grid.comm, Repository(source), Path(folder).expanduser()
     with failing_together(comm):
-        config = _config(model, repository)
-        _require_alike(model, source)
+        config = _config(model, repository) | {"architectures": [family.architecture]}
+        originals = _originals(model, family(source).model(seq_len=1), source)
         if comm.rank == 0:
             check_folder(folder)
             companions = repository.files_like(_COMPANIONS)
             sources = {repository.file("config.json"), *repository.tensor_files().values()}
             _check_contents(folder, sources | initial_files(model.weights), companions)
-    tensors = _tensors(model)
+    tensors = _tensors(model, originals, family.full_name)
     with failing_together(comm), contextlib.ExitStack() as drafts:
 
         def draft(name: str) -> Path:
@@ -75,7 +94,7 @@ def export_gpt2(
 
 
 def _config(model: Model, repository: Repository) -> dict[str, Any]:
-    config = repository.json("config.json") | {"architectures": ["GPT2LMHeadModel"]}
+    config = repository.json("config.json")
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     config.pop(WEIGHTS_KEY, None)
     if any(weights.name == HEAD for weights in model.session.network.weights):
@@ -92,26 +111,35 @@ def _check_contents(folder: Path, sources: set[Path], companions: Collection[str
             raise ValueError(f"{path} is of another model; remove it, or name another folder")
 
 
-def _tensors(model: Model) -> dict[str, Any]:
-    """Gather the weights on rank 0 under transformers' names, with q, k and v side by side."""
+def _tensors(
+    model: Model, originals: dict[str, Weights], full_name: Callable[[str], str]
+) -> dict[str, Any]:
+    """Gather the weights on rank 0 as they were stored, with GPT-2's q, k and v side by side."""
     parts: dict[str, list[Any]] = {}
     for weights in sorted(model.session.network.weights, key=lambda weights: weights.name):
-        matrix = weights.values.to_numpy().T.astype(np.float32, copy=False)
-        name = weights.name.partition(":")[0]
+        matrix = weights.values.to_numpy().astype(np.float32, copy=False)
         if model.grid.rank == 0:
-            key = name if name == HEAD else PREFIX + name
-            parts.setdefault(key, []).append(matrix if weights.shape.cols else matrix[0])
-    return {key: np.ascontiguousarray(np.concatenate(x, axis=-1)) for key, x in parts.items()}
+            stored: Any = originals[weights.name].initializer
+            tensor = (
+                matrix[:, 0]
+                if not weights.shape.cols
+                else matrix.T
+                if stored.transposed
+                else matrix
+            )
+            parts.setdefault(full_name(weights.name.partition(":")[0]), []).append(tensor)
+    return {key: np.ascontiguousarray(np.concatenate(parts.pop(key), axis=-1)) for key in [*parts]}
 
 
-def _require_alike(model: Model, source: str | os.PathLike[str]) -> None:
-    """Raise unless the model has the source's weights. transformers would make up missing ones."""
-    plain = new_network(gpt2(source, seq_len=1), {}, "float32", model.session.backend, model.grid)
+def _originals(model: Model, plain: Model, source: str | os.PathLike[str]) -> dict[str, Weights]:
+    """Return the source's weights, which the model must have: transformers would make some up."""
+    network = new_network(plain, {}, "float32", model.session.backend, model.grid)
     own = {(w.name, w.shape.dims) for w in model.session.network.weights}
-    wanted = {(w.name, w.shape.dims) for w in plain.weights}
+    wanted = {(w.name, w.shape.dims) for w in network.weights}
     if own != wanted:
         name, dims = min(own ^ wanted)
         raise ValueError(
             f"only {'the model' if (name, dims) in own else source} has weights {name} with the "
             f"dims {list(dims)}; name the source that it came from, or use model.export_weights"
         )
+    return network.weights_by_name

@@ -1,10 +1,11 @@
-"""GPT-2 from ordinary layers, split as Megatron-LM splits it, with weights in transformers' format.
+"""What pretrained language models share: their layers' splits, their weights' files, their loss.
 
-Between the projections, a block's ranks divide the heads or the hidden features. Everywhere else
-they divide the tokens (sequence parallelism), so no rank repeats another's work:
+They are split as Megatron-LM splits them. Between the projections, a block's ranks divide the heads
+or the hidden features. Everywhere else they divide the tokens (sequence parallelism), so no rank
+repeats another's work:
 
-    LayerNorm ─all-gather→ q, k, v ─ Attention ─ projection ─reduce-scatter→ Dropout, Add
-    LayerNorm ─all-gather→ widening ─ GELU ─ narrowing ─reduce-scatter→ Dropout, Add
+    norm ─all-gather→ q, k, v ─ Attention ─ projection ─reduce-scatter→ Add
+    norm ─all-gather→ widening ─ activation ─ narrowing ─reduce-scatter→ Add
 
 An all-gather and a reduce-scatter move as much as one all-reduce. Backprop takes their adjoints.
 """
@@ -12,9 +13,10 @@ An all-gather and a reduce-scatter move as much as one all-reduce. Backprop take
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import msgspec
 
@@ -25,173 +27,167 @@ from layers import Layer, Weights
 from operators.declared.arguments import checked_count
 
 Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1)]
+Strategy: TypeAlias = Mapping[str, int]
 
-PREFIX, TABLE, HEAD = "transformer.", "wte.weight", "lm_head.weight"
-_ACTIVATIONS = {"gelu_new": "Gelu", "gelu_pytorch_tanh": "Gelu", "relu": "Relu"}
+HEAD, LOGITS = "lm_head.weight", "logits"
+GENERATION = "generation"
+"""The key in `model.data_info` of the model's "stop_tokens" and its number of "positions"."""
 
-
-@dataclass
-class _Config:
-    """The settings of `config.json` that matter here, with transformers' defaults."""
-
-    model_type: Literal["gpt2"]
-    vocab_size: Size = 50257
-    n_positions: Size = 1024
-    n_embd: Size = 768
-    n_layer: Size = 12
-    n_head: Size = 12
-    n_inner: Size | None = None
-    activation_function: Literal["gelu_new", "gelu_pytorch_tanh", "relu"] = "gelu_new"
-    layer_norm_epsilon: float = 1e-5
-    scale_attn_weights: bool = True
-    scale_attn_by_inverse_layer_idx: bool = False
-    tie_word_embeddings: bool = True
-    add_cross_attention: Literal[False] = False
+ACTIVATIONS = {"gelu_new": "Gelu", "gelu_pytorch_tanh": "Gelu", "gelu": "GeluErf", "relu": "Relu"}
+ACTIVATIONS |= {"silu": "Silu", "swish": "Silu"}
 
 
-def gpt2(
-    name_or_folder: str | os.PathLike[str],
-    seq_len: int = 128,
-    tensor_parallel: int = 1,
-    dropout: float = 0.1,
-    *,
-    label_smoothing: float = 0.0,
-    recompute: bool = False,
-    micro_batch_size: int | None = None,
-) -> Model:
-    """A pretrained GPT-2, such as "distilbert/distilgpt2". Its weights are read at setup.
+@dataclass(kw_only=True)
+class BaseConfig:
+    """The settings of `config.json` that matter here. A family adds its own, and the defaults."""
 
-    The fields are `samples` (token ids) and `labels` (the next tokens, or -100 for none), both of
-    (seq_len,). The objective is the mean loss per token, and the output layer is named "logits".
-
-    `tensor_parallel` ranks share each sample, and those left over divide the batch. `recompute`
-    keeps only each block's input for backprop.
-    """
-    config = _read_config(repository := Repository(name_or_folder))
-    if checked_count("seq_len", seq_len, least=1) > config.n_positions:
-        raise ValueError(
-            f"seq_len must be at most {config.n_positions} for this model, not {seq_len}"
-        )
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
-    ranks = checked_count("tensor_parallel", tensor_parallel, least=1)
-    builder = _Builder(config, repository, ranks, 1 - dropout)
-    tokens, labels = (
-        layers.Input(data_field=f, dims=seq_len, name=f) for f in ("samples", "labels")
-    )
-    x = builder.embed(tokens)
-    for number in range(config.n_layer):
-        x = builder.block(x, number, recompute)
-    loss = builder.loss(builder.logits(x), labels, label_smoothing)
-    return Model(1, objective_function=loss, micro_batch_size=micro_batch_size)
+    vocab_size: Size
+    tie_word_embeddings: bool
+    eos_token_id: int | list[int] | None
 
 
-def _read_config(repository: Repository) -> _Config:
-    try:
-        config = msgspec.convert(repository.json("config.json"), _Config)
-        if config.n_embd % config.n_head:
-            raise msgspec.ValidationError("n_head does not divide n_embd")
-    except msgspec.ValidationError as error:
-        raise ValueError(f"{repository.name} is not a GPT-2 that we can build: {error}") from None
-    return config
+Config = TypeVar("Config", bound=BaseConfig)
 
 
-class _Builder:
-    """Builds GPT-2's layers. Weights have transformers' names; q, k and v end in :0, :1, :2."""
+class Transformer(ABC, Generic[Config]):
+    """Builds the layers of one family of models, whose weights are in transformers' files."""
 
-    def __init__(
-        self, config: _Config, repository: Repository, ranks: int, keep_prob: float
-    ) -> None:
-        self.config, self.keep_prob, self._source = config, keep_prob, repository.name
-        stored = {
-            k.removeprefix(PREFIX): Stored(k, f) for k, f in repository.tensor_files().items()
-        }
-        self._stored = head_sources(stored, TABLE, HEAD, config.tie_word_embeddings)
-        # A sample is [tokens, features], or [tokens, heads, features].
+    family: ClassVar[str]
+    architecture: ClassVar[str]  # the class in transformers
+    prefix: ClassVar[str]  # of all tensors but the head, unless the model was saved without one
+    table: ClassVar[str]  # the embedding's tensor
+    config_class: type[Config]
+
+    def __init__(self, name_or_folder: str | os.PathLike[str], tensor_parallel: int = 1) -> None:
+        self.repository = repository = Repository(name_or_folder)
+        try:
+            self.config = msgspec.convert(repository.json("config.json"), self.config_class)
+        except msgspec.ValidationError as error:
+            raise self.refusal(str(error)) from None
+        # A sample is [tokens, features], or [tokens, heads, ...].
+        ranks = checked_count("tensor_parallel", tensor_parallel, least=1)
         self.by_token, self.by_head, self.by_feature = (
             {f"{axis}_groups": ranks} for axis in ("channel", "height", "width")
         )
-        self._block: int | None = None
-        self._table = self._weights(TABLE)
+        files = repository.tensor_files().items()
+        stored = {name.removeprefix(self.prefix): Stored(name, file) for name, file in files}
+        self.stored = head_sources(stored, self.table, HEAD, self.config.tie_word_embeddings)
+        self.unread = set(self.stored)
+        self._recomputed: int | None = None
 
-    def embed(self, tokens: Layer) -> Layer:
-        sizes = {"num_embeddings": self.config.vocab_size, "embedding_dim": self.config.n_embd}
-        sizes["check_indices"] = True
-        x = self._layer("Embedding", "wte", self.by_token, tokens, weights=self._table, **sizes)
-        table = {"weights": self._weights("wpe.weight"), "num_positions": self.config.n_positions}
-        x = self._layer("PositionEmbedding", "wpe", self.by_token, x, **table)
-        return self._layer("Dropout", "drop", self.by_token, x, keep_prob=self.keep_prob)
+    @property
+    @abstractmethod
+    def positions(self) -> int:
+        """The most tokens that the model can see."""
 
-    def block(self, x: Layer, number: int, recompute: bool) -> Layer:
-        config, name, self._block = self.config, f"h.{number}", number if recompute else None
-        heads = config.n_head, config.n_embd // config.n_head
-        scale = heads[1] ** -0.5 if config.scale_attn_weights else 1.0
-        scale /= number + 1 if config.scale_attn_by_inverse_layer_idx else 1
+    @property
+    @abstractmethod
+    def depth(self) -> int:
+        """The number of blocks."""
 
-        normal = self._norm(x, f"{name}.ln_1")
-        qkv = [
-            self._linear(normal, f"{name}.attn.c_attn", self.by_head, heads, k) for k in range(3)
-        ]
-        options = {"causal": True, "scale": scale, "keep_prob": self.keep_prob}
-        h = self._layer("Attention", f"{name}.attn", self.by_head, *qkv, **options)
-        x = self._residual(x, h, f"{name}.attn")
+    @abstractmethod
+    def embed(self, tokens: Layer, table: Weights) -> Layer:
+        """Turn token ids into the first block's input."""
 
-        width = config.n_inner or 4 * config.n_embd
-        h = self._linear(self._norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc", self.by_feature, width)
-        h = self._layer(_ACTIVATIONS[config.activation_function], f"{name}.mlp", self.by_feature, h)
-        x, self._block = self._residual(x, h, f"{name}.mlp"), None
-        return x
+    @abstractmethod
+    def block(self, x: Layer, number: int) -> Layer:
+        """Attention and an MLP, each added to its input."""
 
-    def logits(self, x: Layer) -> Layer:
-        """Score each token by the embedding's table. Split by vocabulary, it is column-parallel."""
-        is_tied = self.config.tie_word_embeddings and HEAD not in self._stored
-        table = self._table if is_tied else self._weights(HEAD)
-        options = {"output_channel_dims": self.config.vocab_size, "bias": False, "transpose": True}
-        x = self._norm(x, "ln_f")
-        return self._layer(
-            "ChannelwiseFullyConnected", "logits", self.by_feature, x, weights=table, **options
+    @abstractmethod
+    def logits(self, x: Layer, tied: Weights | None) -> Layer:
+        """Score each token of the vocabulary, by the embedding's table if that is `tied`."""
+
+    def model(
+        self,
+        seq_len: int,
+        label_smoothing: float = 0.0,
+        recompute: bool = False,
+        micro_batch_size: int | None = None,
+    ) -> Model:
+        if checked_count("seq_len", seq_len, least=1) > self.positions:
+            raise ValueError(
+                f"seq_len must be at most {self.positions} for this model, not {seq_len}"
+            )
+        tokens, labels = (
+            layers.Input(data_field=f, dims=seq_len, name=f) for f in ("samples", "labels")
+        )
+        x = self.embed(tokens, table := self.weights(self.table, transposed=True))
+        for number in range(self.depth):
+            self._recomputed = number if recompute else None
+            x = self.block(x, number)
+        self._recomputed = None
+        is_tied = self.config.tie_word_embeddings and HEAD not in self.stored
+        scored = self.logits(x, table if is_tied else None), labels
+        loss = self.layer(
+            "SoftmaxCrossEntropy", "loss", self.by_feature, *scored, label_smoothing=label_smoothing
+        )
+        model = Model(1, objective_function=loss, micro_batch_size=micro_batch_size)
+        own = {"stop_tokens": self._stop_tokens(), "positions": self.positions}
+        model.data_info[GENERATION] = own
+        return model
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"{self.repository.name} is not a {self.family} that we can build: {reason}"
         )
 
-    def loss(self, logits: Layer, labels: Layer, smoothing: float) -> Layer:
-        kind, split = "SoftmaxCrossEntropy", self.by_feature
-        return self._layer(kind, "loss", split, logits, labels, label_smoothing=smoothing)
+    def lookup(self, tokens: Layer, name: str, table: Weights, width: int, **options: Any) -> Layer:
+        options |= {"num_embeddings": self.config.vocab_size, "embedding_dim": width}
+        return self.layer(
+            "Embedding", name, self.by_token, tokens, weights=table, check_indices=True, **options
+        )
 
-    def _residual(self, x: Layer, h: Layer, name: str) -> Layer:
-        h = self._linear(h, f"{name}.c_proj", self.by_token, self.config.n_embd)
-        h = self._layer("Dropout", f"{name}.drop", self.by_token, h, keep_prob=self.keep_prob)
-        return self._layer("Add", f"{name}.add", self.by_token, x, h)
-
-    def _linear(
-        self, x: Layer, name: str, strategy: Mapping[str, int], dims: Any, part: int | None = None
+    def linear(
+        self,
+        x: Layer,
+        name: str,
+        strategy: Strategy,
+        dims: Any,
+        weights: Sequence[Weights],
+        transpose: bool = False,
     ) -> Layer:
-        return self._layer(
+        """A projection, with a bias if there are two `weights`. By tokens, it is row-parallel."""
+        return self.layer(
             "ChannelwiseFullyConnected",
-            name if part is None else f"{name}.{'qkv'[part]}",
+            name,
             strategy,
             x,
-            weights=[self._weights(f"{name}.{what}", part) for what in ("weight", "bias")],
+            weights=weights,
             output_channel_dims=dims,
+            bias=len(weights) > 1,
+            transpose=transpose,
             row_parallel=strategy is self.by_token,
         )
 
-    def _norm(self, x: Layer, name: str) -> Layer:
-        weights = [self._weights(f"{name}.{what}") for what in ("weight", "bias")]
-        options = {"scale": True, "bias": True, "epsilon": self.config.layer_norm_epsilon}
-        return self._layer(
-            "LayerNorm", name, self.by_token, x, weights=weights, start_dim=1, **options
-        )
-
-    def _layer(
-        self, kind: str, name: str, strategy: Mapping[str, int], *parents: Layer, **arguments: Any
+    def layer(
+        self, kind: str, name: str, strategy: Strategy, *parents: Layer, **arguments: Any
     ) -> Layer:
-        options = {"name": name, "parallel_strategy": strategy, "recompute": self._block}
+        options = {"name": name, "parallel_strategy": strategy, "recompute": self._recomputed}
         layer: Layer = getattr(layers, kind)(*parents, **options, **arguments)
         return layer
 
-    def _weights(self, name: str, part: int | None = None) -> Weights:
-        if name not in self._stored:
-            raise ValueError(f"{self._source} has no tensor {name}; name a whole GPT-2")
-        tensor, file = self._stored[name]
-        share = {} if part is None else {"part": part, "parts": 3}
-        initializer = layers.SafetensorsInitializer(str(file), tensor, transposed=True, **share)
-        return Weights(initializer, name=name if part is None else f"{name}:{part}")
+    def weights(self, tensor: str, name: str | None = None, **how: Any) -> Weights:
+        """Weights that start as a stored tensor. `how` is for the `SafetensorsInitializer`."""
+        if tensor not in self.stored:
+            raise ValueError(
+                f"{self.repository.name} has no tensor {tensor}; name a whole {self.family}"
+            )
+        self.unread.discard(tensor)
+        key, file = self.stored[tensor]
+        return Weights(layers.SafetensorsInitializer(str(file), key, **how), name=name or tensor)
+
+    @classmethod
+    def full_name(cls, tensor: str) -> str:
+        """A tensor's name in the `state_dict` of the `architecture`."""
+        return tensor if tensor == HEAD else cls.prefix + tensor.removeprefix(cls.prefix)
+
+    def _stop_tokens(self) -> list[int] | None:
+        """The tokens that end a text, or None if their file is damaged: training needs none."""
+        stops, name = self.config.eos_token_id, "generation_config.json"
+        if self.repository.optional_file(name):
+            try:
+                own = self.repository.json(name).get("eos_token_id", stops)
+                stops = msgspec.convert(own, int | list[int] | None)
+            except (ValueError, msgspec.ValidationError):
+                return None
+        return [stops] if isinstance(stops, int) else stops or []

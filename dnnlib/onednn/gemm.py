@@ -40,9 +40,10 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | N
 def _is_faster_below(product: RowMajorProduct) -> bool:
     if not library.has_openmp_below():
         return False
-    from dnnlib.openmp import microkernel, thin  # they need Numba, which this backend does not
+    from dnnlib.openmp import gemv, microkernel, thin  # they need Numba, unlike this backend
 
-    return thin.suits(product) or (product.is_large and microkernel.SUITS_THIS_PROCESSOR)
+    is_thin = gemv.suits(product) or thin.suits(product)
+    return is_thin or (product.is_large and microkernel.SUITS_THIS_PROCESSOR)
 
 
 def _is_tuned_for(a: Array, b: Array) -> bool:

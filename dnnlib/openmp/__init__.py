@@ -3,8 +3,9 @@
 Reading order: `loops` plans a loop nest, `codegen` writes its source, `scalar` holds what that
 source calls, `compiler` caches the machine code, and `team` runs it on the rank's threads.
 `vecmath` has the float32 polynomials. `slices` runs the hand-written `softmax` and `layer_norm`,
-and `attention` has a loop of its own. `gemm` calls the BLAS, or `panels` with its `microkernel`, or
-`thin` with its `tiles`. `convolution` plans for the loops of `winograd`, which apply `transforms`.
+and `attention` has a loop of its own. So has `cached_attention`. `gemm` calls the BLAS, or `panels`
+with its `microkernel`, or `thin` with its `tiles`, or `gemv`. `convolution` plans for the loops of
+`winograd`, which apply `transforms`.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import Any
 from dnnlib import kernels
 from dnnlib.core.backend import Backend, BackendUnavailable, Preparer
 from dnnlib.core.primitive import Composite, Kernel
+from dnnlib.kernels.cached_attention import cached_attention as attention_to_cache
 from dnnlib.kernels.product import gemm_and_map
 
 
@@ -25,7 +27,17 @@ def load() -> Backend:
         raise BackendUnavailable(f"Numba does not import ({error}); pip install numba") from error
     if numba.config.DISABLE_JIT:
         raise BackendUnavailable("Numba's compiler is switched off; unset NUMBA_DISABLE_JIT")
-    from dnnlib.openmp import attention, convolution, gemm, layer_norm, loops, softmax, team, thin
+    from dnnlib.openmp import (
+        attention,
+        cached_attention,
+        convolution,
+        gemm,
+        layer_norm,
+        loops,
+        softmax,
+        team,
+        thin,
+    )
 
     threads = "on OpenMP threads"
     if team.runtime() is None:
@@ -41,6 +53,7 @@ def load() -> Backend:
         kernels.layer_norm_backward: layer_norm.prepare_backward,
         kernels.attention_forward: attention.prepare_forward,
         kernels.attention_backward: attention.prepare_backward,
+        attention_to_cache: cached_attention.prepare,
         convolution.CONVOLVE: convolution.prepare,
         convolution.CORRELATE: convolution.prepare,
     }

@@ -27,7 +27,7 @@ import math
 import numpy as np
 from numba import boolean, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32
 from dnnlib.openmp import attention, layer_norm, panels, scalar, softmax, vecmath
-from dnnlib.openmp import thin, tiles, transforms, winograd
+from dnnlib.openmp import cached_attention, gemv, thin, tiles, transforms, winograd
 from dnnlib.openmp.scalar import as_float, pointer, share
 
 truth = uint8  # a bool in memory

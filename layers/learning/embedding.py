@@ -19,6 +19,7 @@ from layers.dims import require_dims
 from layers.indices import is_index, refuse_strays
 from layers.initializers import NormalInitializer
 from layers.layer import Dims, Form
+from layers.pretrained import SafetensorsInitializer
 from layers.strategy import REPLICA, Blocked, split_matrix, within_sample
 from layers.tensors import TensorLayer, writing_block
 from layers.weights import Spread
@@ -90,8 +91,8 @@ def _vectors(tensor: DistTensor) -> Array:
 class Embedding(_BaseEmbedding):
     """y[i] = table[x[i]]. A negative index is padding, and gives zeros.
 
-    The entry `padding_idx` starts as zeros, and gets no gradient. With `check_indices`, a
-    negative index is an error too.
+    The entry `padding_idx` gets no gradient, and starts as zeros unless it comes from a file. With
+    `check_indices`, a negative index is an error too.
 
     Every rank has the table, unless a `parallel_strategy` splits y. Those ranks then divide the
     vocabulary, as in Megatron-LM: y is reduce-scattered, and dy all-gathered.
@@ -112,7 +113,8 @@ class Embedding(_BaseEmbedding):
         return Blocked(self.mesh.merged(within_sample(self.mesh), REPLICA), self.input_dims[0])
 
     def finish_weights(self) -> None:
-        if self.padding_idx is not None:
+        is_pretrained = isinstance(self.table.weights.initializer, SafetensorsInitializer)
+        if self.padding_idx is not None and not is_pretrained:
             table = self.table.weights.values
             entrywise_map(
                 lambda w, j: fn.where(j == self.padding_idx, 0.0, w),

@@ -51,6 +51,23 @@ def test_our_own_products_with_every_edge(monkeypatch, rng, dtype, tolerance, th
         assert np.isnan(frames[2]).sum() == frames[2].size - c.size
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-4), (np.float64, 1e-12)])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_few_vectors_with_a_large_matrix(backend, monkeypatch, rng, dtype, tolerance, threads):
+    monkeypatch.setattr("dnnlib.core.threads._count", threads)
+    sizes = (1, 1024, 64), (3, 67, 771), (7, 773, 71), (517, 1, 130), (130, 2, 517)
+    for (m, n, k), *orders, margin in itertools.product(sizes, "FC", "FC", "FC", (0, 1)):
+        frames = [
+            np.full((height + margin, width + margin), np.nan, dtype, order)
+            for (height, width), order in zip([(m, k), (k, n), (m, n)], orders, strict=True)
+        ]
+        a, b, c = (frame[margin:, margin:] for frame in frames)
+        a[...], b[...] = rng.normal(size=a.shape), rng.normal(size=b.shape)
+        dnnlib.gemm(-0.5, a, b, 0, c)
+        assert_allclose(c, -0.5 * a.astype(float) @ b, atol=tolerance)
+        assert np.isnan(frames[2]).sum() == frames[2].size - c.size
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-12)])
 @pytest.mark.parametrize("size", [(520, 512, 32), (1001, 301, 7), (70, 4001, 200), (30, 20, 5)])
 def test_a_gradient_is_applied_while_it_is_made(backend, rng, dtype, tolerance, size):

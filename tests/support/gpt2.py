@@ -46,7 +46,7 @@ def logits(w, ids):
     def linear(x, name):
         return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
 
-    x = w["wte.weight"][ids] + w["wpe.weight"][:TOKENS]
+    x = w["wte.weight"][ids] + w["wpe.weight"][: ids.shape[1]]
     for block in (f"h.{k}" for k in range(LAYERS)):
         qkv = linear(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn").reshape(
             *ids.shape, 3, HEADS, -1

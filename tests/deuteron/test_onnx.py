@@ -156,7 +156,8 @@ def test_only_fields_of_indices_are_integers(path):
     y = lbann.Sum(
         embedded(lbann.Reshape(lbann.AddConstant(ids := field("ids"), constant=1), dims=[2, 2])),
         lbann.Reduction(lbann.EqualConstant(ids, constant=0)),
-        embedded(lbann.Slice(field("text"), slice_points=[0, 3])),
+        embedded((text := field("text"))[:-1]),
+        (text != 0).sum(),
         embedded(lbann.Identity(pieces)),
         lbann.Reduction(lbann.Identity(pieces)),
         embedded(lbann.Floor(field("real"))),
@@ -167,6 +168,11 @@ def test_only_fields_of_indices_are_integers(path):
     batch = dict.fromkeys(("ids", "text"), np.array([[0, 7, -1, 3]]))
     batch |= dict.fromkeys(("mixed", "real"), np.array([[2, 0.5, 1.25, 3]]))
     assert_allclose(served(path, batch)["y"], model.predict(batch, y), rtol=1e-5)
+
+
+def test_what_only_training_reads_is_left_out(path):
+    y = lbann.TrainingSwitch(Offset(field("teacher")), field(), name="y")
+    assert signature(set_up(layers=y), path) == ({"samples": "float32"}, ["y"])
 
 
 def test_a_generator_takes_a_batch_size_and_draws_anew(path):

@@ -83,11 +83,34 @@ def test_operator_at_ordinary_and_awkward_points(name, tmp_path, rng):
     found, _ = run(lbann.OperatorLayer(inputs(batch), ops=[make(name)]), batch, tmp_path)
     with np.errstate(all="ignore"):
         expected = np.asarray(OPERATORS[name][1](*(x.astype(float) for x in batch.values())), "f4")
-    if name in ("Gelu", "GeluErf", "Silu"):  # ONNX's own take -inf times 0
-        found, expected = (y[batch["x0"] != -np.inf] for y in (found, expected))
+    if name in ("Gelu", "GeluErf", "Silu", "Swiglu"):  # ONNX's own take infinity times 0
+        found, expected = (y[np.isfinite(sum(map(abs, batch.values())))] for y in (found, expected))
     # ONNX's own activations are exact only beside 1, and sums that cancel keep their error.
-    is_absolute = name in ("Gelu", "GeluErf", "Silu", "Sigmoid", "Selu") or "CrossEntropy" in name
-    assert_allclose(found, expected, rtol=3e-6, atol=1e-6 if is_absolute else 2e-38)
+    is_absolute = (
+        name in ("Gelu", "GeluErf", "Silu", "Swiglu", "Sigmoid", "Selu") or "CrossEntropy" in name
+    )
+    unit = 100 if name == "Swiglu" else 1  # its largest second input
+    assert_allclose(found, expected, rtol=3e-6, atol=1e-6 * unit if is_absolute else 2e-38)
+
+
+MATRIX = np.arange(12.0).reshape(4, 3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[..., ::-1, -1],
+        lambda x: x[..., 1:, None, 2::-2],
+        lambda x: x[..., [2, 0, 0]] if isinstance(x, np.ndarray) else x[:, :, [2, 0, 0]],
+        lambda x: (x @ MATRIX) / MATRIX[1] - MATRIX[:3],
+        lambda x: MATRIX @ x,
+        lambda x: (x > x.mean(axis=-1, keepdims=True)) * x[..., :1, :],
+    ],
+)
+def test_arithmetic(function, tmp_path, rng):
+    batch = {"x": rng.normal(size=(BATCH, 2, 3, 4))}
+    found, _ = run(function(*inputs(batch)), batch, tmp_path)
+    assert_allclose(found, np.float32(function(batch["x"])), atol=1e-5, strict=True)
 
 
 def applying(function, count):

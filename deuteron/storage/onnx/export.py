@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from deuteron.engine.network import Network
-from deuteron.engine.passes import Source
+from deuteron.engine.passes import Delivery, Source, deliveries
 from deuteron.runtime.model import BaseModel
 from deuteron.storage import store
 from deuteron.storage.onnx.converters.registry import converter_for
@@ -22,7 +22,8 @@ from deuteron.storage.onnx.signature import default_outputs, index_fields
 from distmat.comm.replicas import require_same
 from distmat.comm.verdict import failing_together
 from distmat.io.files import check_suffix
-from layers import Input, Layer
+from layers import Input, Layer, TrainingSwitch
+from layers.graph import after_dependencies
 from layers.naming import as_list, blaming
 
 
@@ -38,7 +39,8 @@ def export_onnx(
     with failing_together(comm):
         check_suffix(path, ".onnx")
         wanted = _chosen(network, outputs, info)
-        needed = network.needed_for(wanted)
+        used = set(after_dependencies(wanted, lambda x: [d.source.layer for d in _reads(x)]))
+        needed = [layer for layer in network.layers if layer in used]
         for layer in (layer for layer in needed if layer.objection):
             raise ValueError(layer.objection)
         if comm.rank == 0:
@@ -46,7 +48,7 @@ def export_onnx(
             with blaming(f"exporting to {path}"):
                 if path.exists():  # a new file in a checkpoint harms nothing
                     store.refuse_inside(path)
-    require_same(comm, {"the outputs to export": [network.layers.index(x) for x in wanted]})
+    require_same(comm, {"the outputs to export": [x.position for x in wanted]})
     arrays = {}
     for weights in dict.fromkeys(w for layer in needed for w in layer.weights):
         array = weights.gathered(weights.values)
@@ -56,7 +58,7 @@ def export_onnx(
         if comm.rank == 0:
             graph = Graph(network.dtype, arrays)
             data = Preprocessing(graph, info, index_fields(network))
-            values = _converted(graph, network, needed, _fields(graph, data, needed))
+            values = _converted(graph, needed, _fields(graph, data, needed))
             results = {x.name: data.output(x, values[Source(x, 0)]) for x in wanted}
             results = _apart(graph, data.inputs, results)
             file.write(path, model.name, data.inputs, results, data.metadata)
@@ -65,9 +67,14 @@ def export_onnx(
 def _chosen(network: Network, outputs: Any, data_info: Mapping[str, Any]) -> list[Layer]:
     if outputs is None:
         return default_outputs(network, data_info)
-    if not (given := [outputs] if isinstance(outputs, Layer) else as_list(outputs)):
+    if not (given := as_list(outputs)):
         raise ValueError("outputs is empty; name a layer, or leave it out")
     return list(dict.fromkeys(map(network.find, given)))
+
+
+def _reads(layer: Layer) -> list[Delivery]:
+    """List the inputs that a layer needs outside training."""
+    return deliveries(layer)[isinstance(layer, TrainingSwitch) :]
 
 
 def _fields(graph: Graph, data: Preprocessing, needed: Sequence[Layer]) -> dict[str, Value]:
@@ -86,14 +93,14 @@ def _fields(graph: Graph, data: Preprocessing, needed: Sequence[Layer]) -> dict[
 
 
 def _converted(
-    graph: Graph, network: Network, needed: Sequence[Layer], fields: Mapping[str, Value]
+    graph: Graph, needed: Sequence[Layer], fields: Mapping[str, Value]
 ) -> dict[Source, Value]:
     """Convert each layer, and then raise one error for all that cannot be."""
     values: dict[Source, Value] = {}
     refused = defaultdict(list)
     for layer in needed:
         graph.scope, graph.dtype = layer.name, layer.dtype
-        inputs = [graph.cast(values[x.source], x.dtype) for x in network.deliveries[layer]]
+        inputs = [graph.cast(values[x.source], x.dtype) for x in _reads(layer)]
         try:
             with blaming(layer.label):
                 results = _outputs_of(graph, layer, inputs, fields)

@@ -38,6 +38,12 @@ class Value:
         """Return the first input of the node that computes it, if that applies this operator."""
         return self.node.inputs[0] if self.node and self.node.op == op else None
 
+    @property
+    def unexpanded(self) -> Value:
+        """This value before it was broadcast, which is cheaper to read where that will do."""
+        source = self.source("Expand")
+        return source.unexpanded if source else self
+
 
 class Node(NamedTuple):
     op: str
@@ -111,8 +117,7 @@ class Nodes:
 def needed_for(outputs: Iterable[Value]) -> list[Value]:
     """List the values that the outputs are computed from, each after those that it needs."""
 
-    def inputs(value: Any) -> list[Any]:
+    def inputs(value: Value) -> list[Value]:
         return list(filter(None, value.node.inputs)) if value.node else []
 
-    ordered: list[Any] = after_dependencies(list[Any](outputs), inputs)
-    return ordered
+    return after_dependencies(outputs, inputs)

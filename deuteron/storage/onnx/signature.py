@@ -20,10 +20,12 @@ _CUSTOMARY = "output", "logits"
 # If these give only whole numbers, that is what they get.
 _KEEP_ALL = (
     *(layers.Identity, layers.Concatenation, layers.TensorPermute, layers.Tessellate),
+    *(layers.Broadcast, layers.TrainingSwitch),
     *(layers.Sum, operators.Add, operators.Subtract, operators.Mod, operators.Clamp),
 )
-_KEEP_SOME = (layers.Slice,)
+_KEEP_SOME = layers.Slice, layers.StridedSlice, layers.Gather
 _SHIFTS = operators.AddConstant, operators.SubtractConstant
+_MATCHES = operators.EqualConstant, operators.NotEqualConstant  # which suit any numbers
 
 
 def default_outputs(network: Network, data_info: Mapping[str, Any]) -> list[Layer]:
@@ -53,9 +55,9 @@ def _predictions(network: Network, candidates: list[Layer]) -> list[Layer]:
         is_loss = isinstance(layer, Loss | layers.SoftmaxCrossEntropy) and len(layer.parents) == 2
         return is_loss or isinstance(_function(layer), TwoClasses) or not needs[layer] <= features
 
-    compared = [x for x in own if any(compares(child) for child in x.children if child in needs)]
+    compared = {x for x in own if any(compares(child) for child in x.children if child in needs)}
     # A softmax in the middle, as in attention, is not what the model predicts.
-    last = [x for x in own if isinstance(x, layers.Softmax) and (x in compared or not x.children)]
+    last = {x for x in own if isinstance(x, layers.Softmax) and (x in compared or not x.children)}
     scores = {softmax.parents[0] for softmax in last}
     found = [x for x in own if x in last or (x in compared and x not in scores)]
     return found or [x for x in own if x not in network.reported][-1:]
@@ -72,6 +74,8 @@ def index_fields(network: Network) -> set[str]:
     for layer in reversed(network.layers):
         outputs = [Source(layer, k) for k in range(len(layer.output_dims))]
         gives_indices, function = all(map(holds_indices, outputs)), _function(layer)
+        if isinstance(function, _MATCHES) and function.constant % 1 == 0:
+            continue
         is_shift = isinstance(function, _SHIFTS) and function.constant % 1 == 0
         for k, source in enumerate(sources(layer)):
             keeps_all = is_shift or isinstance(function, _KEEP_ALL)

@@ -18,11 +18,17 @@ from dnnlib.expression import Function, trace
 from layers.layer import Layer
 from operators import Operator
 
+
+def _silu(graph: Graph, operator: Operator, x: Value) -> Value:
+    return graph.op("Mul", x, graph.op("Sigmoid", x))
+
+
 # Operators that ONNX has, which a runtime computes in one pass, or within the node before.
 _NATIVE: dict[Any, Any] = {
     operators.Gelu.forward: lambda graph, op, x: graph.op("Gelu", x, approximate="tanh"),
     operators.GeluErf.forward: lambda graph, op, x: graph.op("Gelu", x),
-    operators.Silu.forward: lambda graph, op, x: graph.op("Mul", x, graph.op("Sigmoid", x)),
+    operators.Silu.forward: _silu,
+    operators.Swiglu.forward: lambda graph, op, x, up: graph.op("Mul", _silu(graph, op, x), up),
     operators.Sigmoid.forward: lambda graph, op, x: graph.op(
         "Clip", graph.op("Sigmoid", x), epsilon := np.finfo(x.dtype).eps, 1 - epsilon
     ),
@@ -44,19 +50,14 @@ def _operator(graph: Graph, layer: layers.OperatorLayer, *inputs: Value) -> Valu
 
 
 def _entrywise(graph: Graph, layer: Layer, function: Function, inputs: Sequence[Value]) -> Value:
-    """Apply a function. An input that was broadcast is read as it was before, which is cheaper."""
+    """Apply a function. It broadcasts by itself, as long as it reads one whole input."""
     _, used = trace(function, inputs)
-    y = graph.map(function, *map(_before_broadcast, inputs))
-    is_whole = any(isinstance(x, Value) and x is _before_broadcast(x) for x in used)
+    y = graph.map(function, *(x.unexpanded for x in inputs))
+    is_whole = any(isinstance(x, Value) and x is x.unexpanded for x in used)
     return y if is_whole else graph.expand(y, layer.output_dims[0])
 
 
-def _before_broadcast(x: Value) -> Value:
-    source = x.source("Expand")
-    return x if source is None else _before_broadcast(source)
-
-
-@converter(layers.Identity, layers.Dropout, layers.SeluDropout)
+@converter(layers.Identity, layers.Dropout, layers.SeluDropout, layers.TrainingSwitch)
 def _identity(graph: Graph, layer: Layer, x: Value) -> Value:
     return x
 

@@ -30,10 +30,14 @@ def _channelwise(graph: Graph, layer: layers.ChannelwiseFullyConnected, x: Value
 
 @converter(layers.MatMul)
 def _matmul(graph: Graph, layer: layers.MatMul, a: Value, b: Value) -> Value:
-    last = len(layer.output_dims[0])
-    swapped = [*range(last - 1), last, last - 1]
-    a = graph.op("Transpose", a, perm=swapped) if layer.transpose_a else a
-    b = graph.op("Transpose", b, perm=swapped) if layer.transpose_b else b
+    def transposed(x: Value) -> Value:
+        last = len(layer.output_dims[0]) if x.array is None else x.array.ndim - 1
+        return graph.op("Transpose", x, perm=[*range(last - 1), last, last - 1])
+
+    matrix = b.unexpanded.array
+    if matrix is not None and matrix.shape == layer.input_dims[1][-2:]:
+        b = b.unexpanded  # one matrix of weights serves all samples
+    a, b = transposed(a) if layer.transpose_a else a, transposed(b) if layer.transpose_b else b
     return graph.op("MatMul", a, b)
 
 

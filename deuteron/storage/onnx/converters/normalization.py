@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import layers
 from deuteron.storage.onnx.converters.registry import converter
 from deuteron.storage.onnx.graph import Graph
@@ -15,8 +17,22 @@ from dnnlib import fn
 
 @converter(layers.BatchNormalization)
 def _batch_norm(graph: Graph, layer: layers.BatchNormalization, x: Value) -> Value:
-    weights = layer.scale, layer.bias, *layer.running
-    return graph.op("BatchNormalization", x, *weights, epsilon=float(layer.epsilon))
+    channels = layer.input_dims[0][:1]
+    affine = [layer.scale, layer.bias] if layer.affine else [np.ones(channels), np.zeros(channels)]
+    statistics = layer.running or _batch_statistics(graph, layer, x)
+    return graph.op("BatchNormalization", x, *affine, *statistics, epsilon=float(layer.epsilon))
+
+
+def _batch_statistics(graph: Graph, layer: layers.BatchNormalization, x: Value) -> list[Value]:
+    if layer.group_size > 0:
+        raise NotImplementedError("its statistics depend on how the ranks divide the mini-batch")
+    (dims,) = layer.input_dims
+    axes = [0, *range(2, 1 + len(dims))]
+    mean = graph.op("ReduceMean", x, axes)
+    squares = graph.op("ReduceSumSquare", graph.op("Sub", x, mean), axes, keepdims=0)
+    count = graph.op("Mul", graph.batch_size, math.prod(dims[1:]))
+    variance = graph.map(lambda s, n: fn.where(n > 1, s / (n - layer.lost), 1.0), squares, count)
+    return [graph.op("Reshape", mean, [-1]), variance]
 
 
 @converter(layers.EntrywiseBatchNormalization)

@@ -11,6 +11,7 @@ from deuteron.storage.onnx.nodes import Value
 from layers.layer import Layer
 
 _REDUCTIONS = {"sum": "ReduceSum", "product": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
+_REDUCTIONS["mean"] = "ReduceMean"
 
 
 @converter(layers.Reduction)

@@ -48,6 +48,6 @@ def converter_for(kind: type[Layer]) -> Converter:
     if base is None:
         raise NotImplementedError("it has no converter")
     for name, method in inspect.getmembers(base, inspect.isfunction):
-        if name not in _HARMLESS and getattr(kind, name) is not method:
+        if name not in _HARMLESS | kind.arguments.keys() and getattr(kind, name) is not method:
             raise NotImplementedError(f"it has no converter, and overrides {base.__name__}.{name}")
     return _CONVERTERS[base]

@@ -28,6 +28,29 @@ def _slice(graph: Graph, layer: layers.Slice, x: Value) -> list[Value]:
     return [graph.slice(x, 1 + layer.cut_axis, *ends) for ends in itertools.pairwise(layer.points)]
 
 
+@converter(layers.StridedSlice)
+def _strided_slice(graph: Graph, layer: layers.StridedSlice, x: Value) -> Value:
+    (dims,), parts = layer.input_dims, [part for part in layer.parts if part is not None]
+    k = parts.index(...) if ... in parts else len(parts)
+    before, after = parts[:k], parts[k + 1 :]
+    parts = [*before, *[slice(None)] * (len(dims) - len(before) - len(after)), *after]
+    for axis, (part, extent) in enumerate(zip(parts, dims, strict=True), 1):
+        kept = range(extent)[part if isinstance(part, slice) else slice(part, part + 1 or None)]
+        if kept != range(extent):
+            stop = kept.stop if kept.stop >= 0 else -extent - 1  # -1 would be the last entry
+            x = graph.op("Slice", x, [kept.start], [stop], [axis], [kept.step])
+    return graph.reshape(x, layer.output_dims[0])
+
+
+@converter(layers.Broadcast)
+def _broadcast(graph: Graph, layer: layers.Broadcast, x: Value) -> Value:
+    if layer.input_dims == layer.output_dims:
+        return x
+    has_samples = x.unexpanded.array is None
+    source = graph.reshape(x, layer.padded) if has_samples else x.unexpanded
+    return graph.expand(source, layer.output_dims[0])
+
+
 @converter(layers.Concatenation)
 def _concatenation(graph: Graph, layer: layers.Concatenation, *inputs: Value) -> Value:
     return graph.op("Concat", *inputs, axis=1 + layer.cut_axis)

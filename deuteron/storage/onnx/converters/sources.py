@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 import layers
 from deuteron.storage.onnx.converters.registry import converter
 from deuteron.storage.onnx.graph import Graph
@@ -11,7 +13,9 @@ from layers.layer import Layer
 
 @converter(layers.Constant)
 def _constant(graph: Graph, layer: layers.Constant) -> Value:
-    return graph.expand(float(layer.value), layer.output_dims[0])
+    (dims,) = layer.output_dims
+    sample = np.reshape(layer.values, dims) if layer.values else layer.value
+    return graph.expand(graph.constant(sample, graph.dtype), dims)
 
 
 @converter(layers.WeightsLayer)

@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained GPT-2 on a text file, and print a sample. It needs the extra `hub`.
+"""Fine-tune a GPT-2 or a Llama on a text file, and print a sample. It needs the extra `hub`.
 
     deuteron run -n 2 examples/gpt2.py book.txt --prompt "Once upon a time"
 
@@ -13,7 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import deuteron as lbann
-from deuteron.models import export_gpt2, generate, gpt2
+from deuteron.models import export_gpt2, export_llama, generate, gpt2, llama
 from deuteron.models.hub import Repository
 from distmat import world
 from distmat.io.files import check_folder
@@ -66,9 +66,12 @@ def sequences(ids, length):
 
 def main():
     options = parse_options()
-    tokenizer = Tokenizer.from_file(str(Repository(options.model).file("tokenizer.json")))
+    repository = Repository(options.model)
+    tokenizer = Tokenizer.from_file(str(repository.file("tokenizer.json")))
+    is_llama = repository.json("config.json").get("model_type") == "llama"
+    load, export = (llama, export_llama) if is_llama else (gpt2, export_gpt2)
     data = {"train": sequences(tokenizer.encode(options.text).ids, options.seq_len)}
-    model = gpt2(
+    model = load(
         options.model,
         options.seq_len,
         options.tensor_parallel or world().size,
@@ -84,7 +87,7 @@ def main():
     ]
     lbann.run(lbann.Trainer(options.batch_size), model, data, lbann.Adam(options.learning_rate))
     if options.export:
-        export_gpt2(model, options.export, options.model)
+        export(model, options.export, options.model)
     prompt = tokenizer.encode(options.prompt).ids
     sample = generate(model, prompt, options.tokens, temperature=1, top_k=options.top_k)
     if world().rank == 0:

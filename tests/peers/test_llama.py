@@ -149,3 +149,12 @@ def test_the_tokens_that_may_be_drawn_are_those_of_transformers(settings):
         scores = warper(setting)(None, scores)
     drawn = {Sampler(*settings).pick(logits[0].numpy(), (k,)) for k in range(500)}
     assert drawn == set(np.flatnonzero(scores.isfinite()))
+
+
+def test_the_script_of_the_manual_learns_its_sentence(tmp_path):
+    script = (
+        (jobs.ROOT / "docs" / "transformers.md").read_text().split("```py\n")[1].split("```")[0]
+    )
+    done = jobs.deuteron("run", jobs.write_script(tmp_path, script), cwd=tmp_path, timeout=900)
+    assert "A deuteron is a proton that holds on to a neutron." in done.stdout, done.stderr
+    (tmp_path / "tuned" / "model.safetensors").unlink()

@@ -16,8 +16,9 @@ from deuteron.storage.onnx import converter, file
 from distmat import Grid
 from distmat.io.files import OutputError
 from operators import Operator, fn
-from tests.support import gpt2
+from tests.support import gpt2, llama
 from tests.support.data_files import command, flowers, frame, train
+from tests.support.gan import DIMS, gan
 from tests.support.grids import message_on_all_ranks, on_grid
 from tests.support.offset import Offset
 from tests.support.onnx import dtypes, opened, served
@@ -97,6 +98,19 @@ def test_gpt2_takes_token_ids_and_stores_its_tied_table_once(ranks, path):
             session.run(None, {"samples": np.full((1, gpt2.TOKENS), stray)})
 
 
+def test_llama_on_ranks_that_do_not_divide_its_heads(path):
+    weights, batch = llama.write_llama(path.parent), gpt2.text(3)
+
+    def work(grid):
+        model = lbann.models.llama(path.parent, gpt2.TOKENS, tensor_parallel=2)
+        model.setup(2, grid=grid, backend="numpy")
+        model.export_onnx(path)
+
+    on_grid((2, 1), work)
+    logits = served(path, batch)["logits"]
+    assert_allclose(logits, llama.logits(weights, batch["samples"]), atol=2e-5)
+
+
 def test_any_grid_writes_the_same_file(path, rng):
     batch = {"samples": rng.normal(size=(5, 2, 5, 4))}
 
@@ -129,6 +143,12 @@ def test_the_default_outputs_are_what_a_person_would_serve(path):
 
     restored = dense(dense(x := field(), 2), 4, name="restored")
     assert outputs(objective_function=lbann.MeanSquaredError(restored, x))[1] == ["restored"]
+    restored = dense(dense(x := field(), 2), 4, name="restored")
+    assert outputs(objective_function=((restored - x) ** 2).mean())[1] == ["restored"]
+    assert outputs(objective_function=lbann.L2Norm2(dense(field(), name="y")))[1] == ["y"]
+    (model := gan()).setup(2, DIMS)
+    with pytest.raises(ValueError, match="name some with outputs="):
+        model.export_onnx(path)
 
     h = dense(lbann.Concatenation(field("age", 1), field()))
     price = lbann.L2Norm2(lbann.Subtract(dense(h, 1, name="price"), field("paid", 1)))

@@ -48,7 +48,7 @@ def export_onnx(
             with blaming(f"exporting to {path}"):
                 if path.exists():  # a new file in a checkpoint harms nothing
                     store.refuse_inside(path)
-    require_same(comm, {"the outputs to export": [x.position for x in wanted]})
+    require_same(comm, {"the outputs to export": sorted(x.position for x in wanted)})
     arrays = {}
     for weights in dict.fromkeys(w for layer in needed for w in layer.weights):
         array = weights.gathered(weights.values)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.metadata
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from deuteron.storage.onnx.nodes import OPSET, Node, Value, needed_for
-from distmat.io.files import replacing
+from distmat.io.files import replacing, write_file
 
 try:
     import onnx
@@ -41,17 +40,18 @@ def write(
     helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     _check(model, large)
     size = model.ByteSize() + sum(array.nbytes + _SMALL for array in large.values())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as drafts:
-        draft = drafts.enter_context(replacing(path))
-        if size <= MOST_BYTES:
-            for key, array in large.items():
-                model.graph.initializer.append(numpy_helper.from_array(array, key))
-        else:
-            data = path.with_name(f"{path.name}.data")
-            with drafts.enter_context(replacing(data)).open("wb") as file:
-                model.graph.initializer.extend(_external(large, file, data.name))
+
+    def write_one(draft: Path) -> None:
+        model.graph.initializer.extend(numpy_helper.from_array(x, key) for key, x in large.items())
         draft.write_bytes(model.SerializeToString())
+
+    def write_two(draft: Path) -> None:
+        data = path.with_name(f"{path.name}.data")
+        with replacing(data) as data_draft, data_draft.open("wb") as file:
+            model.graph.initializer.extend(_external(large, file, data.name))
+            draft.write_bytes(model.SerializeToString())
+
+    write_file(path, write_one if size <= MOST_BYTES else write_two)
 
 
 def _without_large_constants(

@@ -108,7 +108,7 @@ class Preprocessing:
                 hits, misses = (graph.op("ReduceSum", x, [1]) for x in (one_hot, gaps))
                 self._mark_unusable(graph.map(lambda a, b: a + b == 0, hits, misses))
                 parts.append(graph.map(lambda x, n: fn.where(n > 0, x, fn.nan), one_hot, hits))
-        return graph.op("Concat", *parts, axis=1)
+        return graph.reshape(graph.op("Concat", *parts, axis=1), dims)
 
     def _mark_unusable(self, flags: Value) -> None:
         earlier = self._is_unusable

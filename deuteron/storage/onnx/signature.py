@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import layers
@@ -16,6 +16,7 @@ from layers.loss.loss import Loss
 from operators.losses import TwoClasses
 
 _CUSTOMARY = "output", "logits"
+_DIFFERENCES = operators.Subtract, operators.SquaredDifference
 
 # If these give only whole numbers, that is what they get.
 _KEEP_ALL = (
@@ -51,16 +52,28 @@ def _predictions(network: Network, candidates: list[Layer]) -> list[Layer]:
     features = {"samples"}.union(*(needs[layer] for layer in network.layers if layer.weights))
     own = [x for x in candidates if needs[x] <= features and (x in learnt or not learnt)]
 
-    def compares(layer: Layer) -> bool:
-        is_loss = isinstance(layer, Loss | layers.SoftmaxCrossEntropy) and len(layer.parents) == 2
-        return is_loss or isinstance(_function(layer), TwoClasses) or not needs[layer] <= features
+    def before(is_wanted: Callable[[Layer], bool]) -> set[Layer]:
+        return {x for x in own if any(is_wanted(child) for child in x.children if child in needs)}
 
-    compared = {x for x in own if any(compares(child) for child in x.children if child in needs)}
+    def is_residual(layer: Layer) -> bool:
+        is_data = (needs[parent] and parent not in learnt for parent in layer.parents)
+        return isinstance(_function(layer), _DIFFERENCES) and any(is_data)
+
+    compared = before(lambda child: not needs[child] <= features)
+    if is_single := len(network.objectives) == 1:  # a GAN's losses judge its critic
+        compared |= before(_is_loss)
     # A softmax in the middle, as in attention, is not what the model predicts.
     last = {x for x in own if isinstance(x, layers.Softmax) and (x in compared or not x.children)}
-    scores = {softmax.parents[0] for softmax in last}
-    found = [x for x in own if x in last or (x in compared and x not in scores)]
-    return found or [x for x in own if x not in network.reported][-1:]
+    chosen = last | (compared - {softmax.parents[0] for softmax in last})
+    if chosen or not is_single:
+        return [x for x in own if x in chosen]
+    guesses = before(is_residual) or set(own).difference(network.reported)
+    return [x for x in own if x in guesses][-1:]
+
+
+def _is_loss(layer: Layer) -> bool:
+    has_target = isinstance(layer, Loss | layers.SoftmaxCrossEntropy) and len(layer.parents) == 2
+    return has_target or isinstance(_function(layer), TwoClasses)
 
 
 def index_fields(network: Network) -> set[str]:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401, F403
 import operators as ops
+from deuteron.data.images.folders import ImageFolder
 from deuteron.engine.state import TrainingState
 from deuteron.experiment import evaluate, run
 from deuteron.loading import load

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from deuteron.compat.options import check_launch_options, notice, refuse_unknown_launch_options
+from deuteron.data.images.folders import ImageFolder
 from deuteron.launch.process import in_work_dir, resolved, timestamped
 from deuteron.model import Model
 from deuteron.optimizers import Optimizer
@@ -47,8 +48,9 @@ def run(
     """Train for `model.epochs` more epochs, then test. Returns 0, as LBANN's does.
 
     The data is LBANN's reader message, or maps "train", "validate" or "test" to its fields, as in
-    `{"samples": x, "labels": y}`. A model that is set up goes on from where it is, by default on
-    the same grid, dtype and backend. It runs in `work_dir`, with `environment` added.
+    `{"samples": x, "labels": y}`, or is an `ImageFolder`. A model that is set up goes on from where
+    it is, by default on the same grid, dtype and backend. It runs in `work_dir`, with `environment`
+    added.
 
     Outside an MPI job, `procs_per_node` starts that many ranks, and hands their result back to
     `model`. `setup_only` writes the experiment's prototext, and runs nothing.
@@ -71,7 +73,9 @@ def run(
 
         folder = resolved(work_dir or timestamped(lbann_options.get("job_name") or "lbann"))
         name = proto_file_name or f"experiment.proto{'bin' if binary_protobuf else 'text'}"
-        reader = None if isinstance(data_reader, Mapping) else data_reader
+        reader = (
+            None if isinstance(data_reader, Mapping | ImageFolder | str | Path) else data_reader
+        )
         parts = {"trainer": trainer, "model": model, "data_reader": reader, "optimizer": optimizer}
         folder.mkdir(parents=True, exist_ok=True)
         save_prototext(folder / name, binary_protobuf, **parts)

@@ -176,6 +176,8 @@ class Weights:
     def as_matrix(self, array: Any) -> NDArray[Any]:
         """Turn an array of the users' shape, or of the stored one, into the stored matrix."""
         array = to_host(as_array(array))
+        if not array.ndim and self.shape.matrix == (1, 1):
+            array = array.reshape(self.shape.dims)
         if (
             array.shape not in (self.shape.dims, self.shape.matrix)
             or array.dtype.kind not in "biuf"

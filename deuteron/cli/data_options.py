@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
 
+from deuteron.cli.image_options import FOR_IMAGES, add_image_arguments, training_images
 from deuteron.cli.job import UserError, share
 from deuteron.data.digits import read_digits
 from deuteron.data.formats import Dialect
 from deuteron.data.formats.source import Task
+from deuteron.data.images.folders import holds_images
 from deuteron.data.preprocessing import is_from_a_file
 from deuteron.data.tabular.labelled import DataInfo, LabelledData, Missing
 from deuteron.data.tabular.loading import TEST_FRACTION, Request, load, load_like
@@ -24,6 +27,7 @@ COLUMNS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _FOR_FILES = "label", "features", "task", "test_data", "test_label", "test_fraction"
 _FOR_TABLES = "ignore", "one_hot", "numeric", "missing", "keep"
+_FOR_TEXT = "delimiter", "header", "decimal", "encoding"
 
 
 def add_data_arguments(parser: argparse.ArgumentParser, trains: bool) -> None:
@@ -32,8 +36,8 @@ def add_data_arguments(parser: argparse.ArgumentParser, trains: bool) -> None:
         "--data",
         metavar="PATH",
         required=not trains,
-        help="a CSV, TSV, Parquet, .npy, .npz, HDF5 or IDX file, a folder of Parquet or IDX files, "
-        "or digits" + " (the default)" * trains,
+        help="a CSV, TSV, Parquet, .npy, .npz, HDF5 or IDX file, a folder of images, or of Parquet "
+        "or IDX files, or digits" + " (the default)" * trains,
     )
     add(
         "--label",
@@ -78,6 +82,8 @@ def add_data_arguments(parser: argparse.ArgumentParser, trains: bool) -> None:
     add("--header", choices=["yes", "no"], help="whether a table has one (default: as found)")
     add("--decimal", choices=".,", metavar="MARK", help=". or , and the other marks thousands")
     add("--encoding", type=_encoding, help="default: UTF-8, or what a byte-order mark says")
+    if trains:
+        add_image_arguments(parser)
 
 
 def request_of(options: argparse.Namespace, trained: DataInfo | None) -> Request:
@@ -100,9 +106,15 @@ def missing(options: argparse.Namespace, trained: DataInfo | None) -> Missing | 
 
 
 def training_data(
-    options: argparse.Namespace, scales_target: bool, trained: DataInfo | None = None
+    options: argparse.Namespace,
+    scales_target: bool,
+    trained: DataInfo | None = None,
+    dims: Sequence[int] | None = None,
 ) -> LabelledData:
-    """Load the data that the options name. For a `trained` model, read it as its own was read."""
+    """Load the data that the options name. For a `trained` model, read it as its own was read.
+
+    Image files get the `dims` of a model that has fixed them.
+    """
     fraction = options.validation_fraction
     if fraction is None:
         fraction = 0.0 if getattr(options, "patience", None) is None else VALIDATION_FRACTION
@@ -111,6 +123,9 @@ def training_data(
         if trained is not None:
             raise UserError("--fine-tune needs --data with a file of your own")
         return read_digits(fraction)
+    if names_images(options):
+        return training_images(options, fraction, trained, dims)
+    _refuse(options, FOR_IMAGES, "needs --data with a folder of images")
     request = replace(
         request_of(options, trained),
         task=options.task,
@@ -137,10 +152,23 @@ def stored_info(model: Model, checkpoint: Path) -> DataInfo | None:
         raise UserError(f"the data_info of {checkpoint} is faulty: {error}") from None
 
 
+def names_images(options: argparse.Namespace) -> bool:
+    """Tell whether --data is images, and if so refuse the options for other data."""
+    if are_images := holds_images(Path(options.data)):
+        others = "label", "features", "task", "test_label", *_FOR_TABLES, *_FOR_TEXT
+        _refuse(options, others, "is not for images, whose subfolders are their classes")
+    return are_images
+
+
 def refuse_file_options(options: argparse.Namespace) -> None:
-    for name in _FOR_FILES + _FOR_TABLES:
+    _refuse(options, _FOR_FILES + _FOR_TABLES, "needs --data with a file of your own")
+    _refuse(options, FOR_IMAGES, "needs --data with a folder of images")
+
+
+def _refuse(options: argparse.Namespace, names: Iterable[str], complaint: str) -> None:
+    for name in names:
         if getattr(options, name, None) is not None:
-            raise UserError(f"--{name.replace('_', '-')} needs --data with a file of your own")
+            raise UserError(f"--{name.replace('_', '-')} {complaint}")
 
 
 def _delimiter(text: str) -> str:

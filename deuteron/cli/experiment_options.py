@@ -17,12 +17,13 @@ from deuteron.cli.data_options import (
     training_data,
 )
 from deuteron.cli.job import UserError, positive, share
-from deuteron.data.preprocessing import MISSING, OUTPUT
+from deuteron.data.preprocessing import OUTPUT
 from deuteron.data.tabular.labelled import LabelledData
 from deuteron.model import Model
 from deuteron.objective import Metric
 from deuteron.optimizers import SGD, Adam, AdamW, Optimizer
 from deuteron.runtime.setup import DEFAULT_SEED
+from deuteron.training.tasks import dims_of_samples
 from deuteron.training.trainer import Trainer
 from dnnlib.core.dtypes import MODEL_DTYPES
 from layers.naming import blaming
@@ -88,9 +89,9 @@ def experiment(
             )
         labelled = training_data(options, False, info)
         model, data, optimizer = trained, labelled.splits(), trained.optimizer
-        model.data_info[MISSING] = labelled.info.missing
+        model.data_info |= dataclasses.asdict(labelled.info)
     elif options.data or data is None:
-        labelled = training_data(options, scales_target=model is None)
+        labelled = training_data(options, model is None, dims=model and dims_of_samples(model))
         model, data = model or _named_model(options, labelled), labelled.splits()
         model.data_info = dataclasses.asdict(labelled.info)
     else:

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from deuteron.cli.job import UserError
+from deuteron.data.images.decoding import SUFFIXES
+from deuteron.data.images.folders import holds_images
 from deuteron.data.split import MODE_NAMES
 from deuteron.model import Model
 from deuteron.storage.store import refuse_inside
@@ -85,7 +87,10 @@ def _check_apart(path: Path, source: Path, what: str) -> None:
     is_read = source.is_file() or what == "the checkpoints"
     if is_idx_file or (is_read and _is_same(path, source)):
         raise ValueError(f"would overwrite {what} in {path}; name another file")
-    if is_data_folder and not any(_IDX.search(file.name) for file in source.iterdir()):
+    if is_data_folder and holds_images(source):
+        if path.suffix.lower() in SUFFIXES:
+            raise ValueError(f"would add an image to the data in {source}; name a file outside it")
+    elif is_data_folder and not any(_IDX.search(file.name) for file in source.iterdir()):
         raise ValueError(
             f"would write into {source}, all of whose files are read as the data; name a file "
             "outside it"

@@ -1,4 +1,4 @@
-"""`deuteron predict`: write what a checkpoint predicts for each row of a file"""
+"""`deuteron predict`: write what a checkpoint predicts for each row of a file, or each image"""
 
 from __future__ import annotations
 
@@ -19,15 +19,24 @@ from deuteron.cli.data_options import (
     COLUMNS,
     add_data_arguments,
     missing,
+    names_images,
     refuse_file_options,
     request_of,
     stored_info,
 )
+from deuteron.cli.image_options import images_to_predict, taking_images
 from deuteron.cli.job import UserError, add_job_arguments, join_job, plain_errors, positive
 from deuteron.cli.outputs import check_outputs
 from deuteron.data import digits
 from deuteron.data.chunks import chunks_of
-from deuteron.data.preprocessing import MISSING, NAMES, READER_SCALE, are_numbers, is_from_a_file
+from deuteron.data.preprocessing import (
+    MISSING,
+    NAMES,
+    READER_SCALE,
+    are_numbers,
+    image_format,
+    is_from_a_file,
+)
 from deuteron.data.tabular.columns import Columns
 from deuteron.data.tabular.labelled import DataInfo, rows_with_gaps
 from deuteron.data.tabular.predictions import Predictions, format_of
@@ -75,7 +84,11 @@ def execute(options: argparse.Namespace) -> int:
             layer = network.find(options.layer) if options.layer else _final_layer(network)
             source = _only_input(network, layer)
             info = _data_info(model, source, options)
-            samples, kept = _samples(options, info)
+            if options.data != "digits" and names_images(options):
+                info = _for_images(model, info)
+                samples, kept = images_to_predict(Path(options.data))
+            else:
+                samples, kept = _samples(options, info)
         predictions = _predictions(layer, info, model, is_raw=bool(options.layer))
         predictions.kept, model.data_info[MISSING] = kept, info.missing
         if comm.rank == 0 and info.missing and (count := rows_with_gaps(samples).sum()):
@@ -145,6 +158,15 @@ def _data_info(model: Model, source: Input, options: argparse.Namespace) -> Data
     return dataclasses.replace(info, scaling=digits.SCALING) if scales else info
 
 
+def _for_images(model: Model, info: DataInfo) -> DataInfo:
+    """Have the model take image files, and return its info."""
+    form = image_format(model.data_info)
+    info = dataclasses.replace(taking_images(dataclasses.replace(info, images=form)), missing=None)
+    if form is None:
+        model.data_info |= dataclasses.asdict(info)
+    return info
+
+
 def _samples(options: argparse.Namespace, info: DataInfo) -> tuple[Any, dict[str, Any]]:
     """Read the samples to predict, and the columns to copy into the output."""
     columns = info.columns
@@ -193,7 +215,7 @@ def _outputs(
             rows = chunk[first : first + step]
             drops = info.missing == "drop" and (is_dropped := rows_with_gaps(rows)).any()
             rows = np.nan_to_num(rows) if drops else rows
-            rows = rows if is_from_a_file(model.data_info) else info.scaling(rows)
+            rows = rows if is_from_a_file(model.data_info) or info.images else info.scaling(rows)
             output = model.predict({source.data_field: rows}, layer.name)
             if np.isnan(output).any():
                 raise UserError(f"{layer.label} gives NaN; the training has probably diverged")

@@ -27,6 +27,7 @@ from deuteron.objective import Metric
 from deuteron.training.callbacks.checkpoint import CallbackCheckpoint
 from deuteron.training.callbacks.reporting import CallbackPrint, CallbackProgressBar
 from deuteron.training.callbacks.steering import CallbackEarlyStopping
+from deuteron.training.callbacks.tensorboard import CallbackTensorBoard
 from deuteron.training.callbacks.timeline import CallbackTimeline
 from deuteron.training.trainer import UnwrittenFiles
 from distmat import Grid
@@ -57,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", type=Path, metavar="FILE", help="write the results there")
     add("--profile", type=Path, metavar="FILE", help="write a timeline of all ranks, for Perfetto")
+    add("--tensorboard", metavar="DIR", help="write the curves there for TensorBoard, as they grow")
     add("--plot", type=Path, metavar="FILE", help="draw the curves into a PNG, SVG or PDF file")
 
 
@@ -160,6 +162,8 @@ def _add_callbacks(options: argparse.Namespace, model: Model) -> None:
         periods = {"checkpoint_epochs": 1, "checkpoint_steps": options.checkpoint_steps or 0}
         _drop_callbacks(model, CallbackCheckpoint)
         model.callbacks.append(CallbackCheckpoint(checkpoint_dir=options.checkpoint, **periods))
+    if options.tensorboard:
+        model.callbacks.append(CallbackTensorBoard(options.tensorboard))
     if options.profile:
         model.callbacks.append(CallbackTimeline(file=str(options.profile)))
 

@@ -8,4 +8,5 @@ Reading order:
 3. A `split` serves each `mini_batch`, in the order that `shuffle` or `streaming` gives, and
    `fingerprints` checks that all ranks hold the same data.
 4. For the command line, `formats` opens files, and `tabular` makes samples of their columns.
+5. `images` reads folders of images, for a script and for the command line.
 """

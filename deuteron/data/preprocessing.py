@@ -6,6 +6,7 @@ Training, testing and predicting all go through `prepared`, so they all take dat
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +23,8 @@ from deuteron.data.fields import (
     one_hot,
     unwrapped,
 )
+from deuteron.data.images.decoding import ImageFormat
+from deuteron.data.images.field import Images, are_images
 from deuteron.data.tabular.scaling import UNSCALED, Scaling
 from operators.declared.arguments import unknown
 
@@ -31,12 +34,21 @@ NUMERALS = "numerals"  # how the training file of `deuteron train` writes number
 UNPACKS = "unpacks"  # whether it has applied HDF5's scale_factor and add_offset
 MISSING = "missing"  # its --missing
 ROWS = "row_digests"  # the count and a digest of each part of its data
+IMAGES = "images"  # the `ImageFormat` of a model that was trained on image files
+TIED = "tied"  # further names of weights, each with their own; no matter of the data
 OUTPUT = "output"  # the layer of `deuteron train` that predicts the standardized target
+
+_MOST_GLANCED = 16  # images, to see whether an array is scaled already
 
 
 def is_from_a_file(data_info: Mapping[str, Any]) -> bool:
     """Whether `deuteron train` has stored how it read and scaled the data."""
     return isinstance(data_info.get("columns"), dict) and "scaling" in data_info
+
+
+def image_format(data_info: Mapping[str, Any]) -> ImageFormat | None:
+    stored = data_info.get(IMAGES)
+    return ImageFormat(**stored) if isinstance(stored, dict) and "dims" in stored else None
 
 
 def prepared(batch: Any, data_info: dict[str, Any], trains: bool = False) -> Any:
@@ -50,6 +62,10 @@ def prepared(batch: Any, data_info: dict[str, Any], trains: bool = False) -> Any
 
         fills = data_info.get(MISSING) == "fill"
         fields["samples"] = encoded_frame(fields["samples"], data_info["categories"], fills)
+    if "samples" in fields and (form := image_format(data_info)):
+        fields["samples"] = _scaled(
+            "samples", _pixels(fields["samples"], form), form.scaling, False
+        )
     fields = {name: as_field(name, field) for name, field in fields.items()}
     if READER_SCALE in data_info and "samples" in fields:
         scale = partial(np.multiply, data_info[READER_SCALE])
@@ -126,8 +142,26 @@ def _one_hot(labels: NDArray[Any], classes: list[str]) -> Any:
     return one_hot(encode_like(labels, classes, "the field 'labels'"), len(classes))
 
 
+def _pixels(samples: Any, form: ImageFormat) -> Field:
+    """Make a field of files, of Pillow images or of an array, which must not be scaled yet."""
+    if are_images(samples):
+        return Images(list(samples), form.dims)
+    if isinstance(samples, str | os.PathLike) or hasattr(samples, "getbands"):
+        raise TypeError("the field 'samples' takes a list of images; put this one in a list")
+    field = _channels_first(as_field("samples", samples), form.dims)
+    if isinstance(field, ArrayField) and field.dtype.kind == "f" and field.array.size:
+        some = field[:: -(-len(field) // _MOST_GLANCED)]
+        if some.min() < 0 or 0 < some.max() <= 1:
+            raise ValueError(
+                "the model scales images itself, and takes pixels from 0 to 255, but those of the "
+                f"field 'samples' lie between {some.min():.3g} and {some.max():.3g}; pass them "
+                "unscaled, as integers if they are so dark"
+            )
+    return field
+
+
 def _channels_first(images: Field, dims: list[int]) -> Field:
-    """Move the channels to the front, if `deuteron train` has done so with its file."""
+    """Move the channels to the front, if the model has them there."""
     found = list(images.shape[1:])
     are_last = len(dims) == 3 and found != dims and found == [*dims[1:], dims[0]]
     if are_last and isinstance(images, ArrayField | DaskField):
@@ -138,12 +172,16 @@ def _channels_first(images: Field, dims: list[int]) -> Field:
 def _scaled(name: str, field: Field, scaling: Scaling, fills: bool) -> Field:
     """Scale a field. A gap that it `fills` gets the mean, which is 0 once it is scaled."""
     shape, width = field.checked_shape(name), len(scaling.offset)
-    fits = width in (1, math.prod(shape[1:]))  # or else the Input refuses it
-    if not fits or (scaling == UNSCALED and not fills):
+    each, misfit = divmod(math.prod(shape[1:]), width)  # which the Input refuses
+    if misfit or (scaling == UNSCALED and not fills):
         return field
 
     def scale(x: Any) -> Any:
-        y = scaling(x) if width == 1 else scaling(x.reshape(len(x), width)).reshape(x.shape)
+        if width == 1:
+            y = scaling(x)
+        else:  # a pair for each column, or for each channel
+            y = scaling(x.reshape(len(x), width, each).swapaxes(1, 2))
+            y = y.swapaxes(1, 2).reshape(x.shape)
         return np.where(np.isnan(y), 0.0, y) if fills else y
 
     return field.mapped(name, scale, is_entrywise=width == 1)

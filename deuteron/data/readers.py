@@ -18,12 +18,13 @@ from deuteron.data.sample_by_sample import Samples
 from deuteron.data.shuffle import permuted
 from deuteron.data.split import MODE_OF, MODES, Mode, Split, as_splits
 from deuteron.launch.process import UsersModules
+from layers.layer import Dims
 from layers.naming import blaming
 from operators.declared.arguments import unknown
 
 
 def open_splits(
-    data: Any, modules: UsersModules, data_info: dict[str, Any], seed: int
+    data: Any, modules: UsersModules, data_info: dict[str, Any], seed: int, dims: Dims | None = None
 ) -> dict[Mode, Split]:
     """Open the data: a mapping from each part to its fields, or one of LBANN's messages.
 
@@ -31,7 +32,7 @@ def open_splits(
     reader's transforms become the model's, and serve any reader that has none.
     """
     if not hasattr(data, "DESCRIPTOR"):
-        return as_splits(data, data_info)
+        return as_splits(data, data_info, dims)
     splits: dict[Any, Split] = {}
     readers = getattr(getattr(data, "data_reader", data), "reader", [data])
     for reader in sorted(readers, key=lambda reader: MODE_OF.get(reader.role) != "train"):

@@ -12,6 +12,9 @@ from deuteron.data import classes, streaming
 from deuteron.data.dataset import Dataset, dataset_fields, is_dataset
 from deuteron.data.fields import Field, as_field, unwrapped
 from deuteron.data.fingerprints import fingerprint, is_too_large_to_probe, require_same_data
+from deuteron.data.formats.limits import DataError
+from deuteron.data.images.field import Images
+from deuteron.data.images.opening import with_folders_opened
 from deuteron.data.mini_batch import MiniBatch
 from deuteron.data.preprocessing import prepared
 from deuteron.data.sample_by_sample import Samples
@@ -28,6 +31,8 @@ Mode: TypeAlias = Literal["train", "validate", "test"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 MODE_NAMES: dict[Mode, str] = {"train": "training", "validate": "validation", "test": "testing"}
 MODE_OF = {name: mode for mode, noun in MODE_NAMES.items() for name in (mode, noun)}
+
+_MOST_FAULTS = 20  # that one error lists
 
 
 class PassKey(NamedTuple):
@@ -93,6 +98,17 @@ class Split:
                 rows += np.flatnonzero(~is_fine)[:1].tolist()
         return min(rows, default=None)
 
+    def require_readable(self, comm: Communicator) -> None:
+        """Raise on all ranks if any image file is damaged. Each rank tries its share."""
+        for images in (field.stored for field in self._fields.values()):
+            if isinstance(images, Images):
+                own = images.faults(range(comm.rank, len(images), comm.size))
+                if faults := sorted(x for found in comm.allgather_object(own) for x in found):
+                    more = [f"and {len(faults) - _MOST_FAULTS:,} more"] * (
+                        len(faults) > _MOST_FAULTS
+                    )
+                    raise DataError("\n".join(faults[:_MOST_FAULTS] + more))
+
     def batch(self, first: int, stop: int, key: PassKey) -> MiniBatch:
         """The samples at these places of a pass. Nothing is read until a rank takes its part."""
         order = self._order_of(key[:2] if self._shuffles and key.mode == "train" else None)
@@ -147,11 +163,13 @@ def dims_of(splits: Mapping[Mode, Split]) -> dict[str, Dims]:
     return {name: dims for split in [*splits.values()][::-1] for name, dims in split.dims.items()}
 
 
-def as_splits(data: Any, data_info: dict[str, Any]) -> dict[Mode, Split]:
+def as_splits(data: Any, data_info: dict[str, Any], dims: Dims | None = None) -> dict[Mode, Split]:
     """Turn the user's data into a Split for each mode. A Dataset alone is for training.
 
-    The names of columns and classes go into `data_info`.
+    The names of columns and classes go into `data_info`. Image files get the `dims`, if those
+    of the model's samples are known.
     """
+    data, of_folders = with_folders_opened(data, data_info, dims)
     data = {"train": data} if isinstance(data, Dataset) else data
     if not isinstance(data, Mapping) or not data:
         raise TypeError(
@@ -168,7 +186,9 @@ def as_splits(data: Any, data_info: dict[str, Any]) -> dict[Mode, Split]:
                 part = {name: _drawn_by_sample(name, field) for name, field in part.items()}
             elif is_dataset(part):
                 part = dataset_fields(part)
-            parts[mode] = prepared(part, data_info, trains=mode == "train")
+            is_listed = isinstance(part, Mapping) and isinstance(part.get("samples"), Images)
+            info = data_info | of_folders if is_listed else data_info
+            parts[mode] = prepared(part, info, trains=mode == "train")
     for mode, part in classes.numbered(parts, data_info).items():
         with blaming(f'the "{mode}" data'):
             splits[mode] = Split(part)

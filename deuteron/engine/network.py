@@ -65,8 +65,12 @@ class Network:
         grid: Grid,
         dtype: np.dtype[Any],
         one_dtype: bool = False,
+        tied: Mapping[str, str] | None = None,
     ) -> None:
-        """Rewrite a copy of the graph. With `one_dtype`, no part keeps a data type of its own."""
+        """Rewrite a copy of the graph. With `one_dtype`, no part keeps a data type of its own.
+
+        `tied` maps further names, which `weights_by_name` then has too, to those of weights.
+        """
         self.grid, self.dtype, self.input_dims = grid, dtype, dict(input_dims)
         metrics = [metric for metric in all_metrics if isinstance(metric, Metric)]
         originals = in_model_order(reported_layers(layer_terms_of(objectives), metrics), layers)
@@ -84,7 +88,10 @@ class Network:
         for weights in self.weights:
             weights.trainable &= not isinstance(weights.optimizer, NoOptimizer)
         self.layer_by_name = by_name("layers", self.layers)
-        self.weights_by_name = by_name("weights", self.weights)
+        self.weights_by_name = named = by_name("weights", self.weights)
+        named |= {
+            a: named[name] for a, name in (tied or {}).items() if name in named and a not in named
+        }
 
         are_several = len(objectives) > 1
         self.objectives = {n: self._objective(n, o, are_several) for n, o in objectives.items()}
@@ -114,7 +121,9 @@ class Network:
         for name in names:
             if name not in self.weights_by_name:
                 raise ValueError(unknown("weights", name, self.weights_by_name))
-        return [self.weights_by_name[name] for name in dict.fromkeys(names or self.weights_by_name)]
+        return list(
+            dict.fromkeys(self.weights_by_name[name] for name in names or self.weights_by_name)
+        )
 
     def select(self, members: Any) -> frozenset[Weights]:
         """Return the weights that the user's Weights objects, layers, names and patterns mean."""

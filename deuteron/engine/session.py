@@ -72,6 +72,7 @@ class Session:
         self.network, self.batch_size, self.seed, self.backend = network, batch_size, seed, backend
         self.optimizer: Optimizer | None = None
         self.rate_owners: dict[Weights, Any] = {}  # the optimizer or group that has their rate
+        self.last_rates: Mapping[Weights, float] = {}
         self._steps: OrderedDict[StepKind, Step] = OrderedDict()
         arena = Arena() if lender is None else lender.machinery.arena
         self.machinery = Machinery(network, buckets, backend, seed, arena, micro_batch_size)
@@ -256,7 +257,8 @@ class Session:
         turn = progress.draws if is_next else turn or 0
         self.machinery.step_number[()] = progress.steps + (turn << 36)
         if trains:
-            _set_scalars(step.updaters, rates or {})
+            self.last_rates = rates or {}
+            _set_scalars(step.updaters, self.last_rates)
         if not goes_on and (read_ahead := getattr(batch, "read_ahead", None)):
             read_ahead()
         try:

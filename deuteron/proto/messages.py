@@ -34,7 +34,7 @@ OPTIMIZERS = Family(
 CALLBACKS = Family(
     callbacks.Callback,
     exported(callbacks.Callback, vars(callbacks) | monitors.CALLBACKS),
-    irregular={"CallbackCheckNaN": "check_nan"},
+    irregular={"CallbackCheckNaN": "check_nan", "CallbackTensorBoard": "tensorboard"},
 )
 FAMILIES = LAYERS, INITIALIZERS, OPTIMIZERS, CALLBACKS
 

@@ -33,7 +33,7 @@ from deuteron.runtime.watch import Watch
 from distmat import Grid
 from distmat.comm.replicas import require_same
 from dnnlib import Backend, available_backends
-from layers import Layer
+from layers import Layer, Weights
 from layers.tensors import gathered
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -169,26 +169,35 @@ class BaseModel(Definition):
     @locked
     def get_weights(self) -> dict[str, NDArray[Any]]:
         """Return a copy of all weights on every rank, by name and in PyTorch's shapes."""
-        return {w.name: w.gathered(w.values) for w in self.session.network.weights}
+        network = self.session.network
+        arrays = {weights: weights.gathered(weights.values) for weights in network.weights}
+        return {name: arrays[weights] for name, weights in network.weights_by_name.items()}
 
     @locked
     def set_weights(self, arrays: Mapping[str, Any]) -> None:
         """Overwrite the named weights. If any name or shape is wrong, none is changed."""
-        network, matrices, failure = self.current_session().network, {}, None
+        network, failure = self.current_session().network, None
+        matrices: dict[Weights, NDArray[Any]] = {}
         try:
-            known = {w.name: w for w in network.find_weights(list(arrays))}
-            matrices = {name: known[name].as_matrix(array) for name, array in arrays.items()}
+            for name, array in arrays.items():
+                (weights,) = network.find_weights([name])
+                first = matrices.setdefault(weights, matrix := weights.as_matrix(array))
+                if first is not matrix and not np.array_equal(first, matrix, equal_nan=True):
+                    raise ValueError(
+                        f"the {weights.label} have several names, such as {name!r}, and get "
+                        "different values by those; pass them once"
+                    )
         except Exception as error:
             failure = error
         told = {
-            f"the values for {comparable_label(w, k)}": matrices[w.name]
+            f"the values for {comparable_label(w, k)}": matrices[w]
             for k, w in enumerate(network.weights)
-            if w.name in matrices
+            if w in matrices
         }
         require_same(network.grid.comm, told, failure)
-        with self.session.changing_weights(set(known.values())):
-            for name, matrix in matrices.items():
-                known[name].share.assign(matrix)
+        with self.session.changing_weights(matrices):
+            for weights, matrix in matrices.items():
+                weights.share.assign(matrix)
 
     @property
     def session(self) -> ModelSession:

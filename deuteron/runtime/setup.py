@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 import dnnlib
 from deuteron.compat.options import refuse_amp
+from deuteron.data.preprocessing import TIED
 from deuteron.engine import memory
 from deuteron.engine.buckets import Buckets
 from deuteron.engine.network import Network
@@ -50,6 +51,7 @@ class Definition:
     epoch_size: int | None
     micro_batch_size: int | None
     amp: Any
+    data_info: dict[str, Any]
 
 
 class Settings(NamedTuple):
@@ -226,7 +228,7 @@ def new_network(
     }
     graph = model.layers, objectives_of(model.objective_function), model.metrics
     with dnnlib.using(backend):
-        return Network(*graph, dims, grid, as_dtype(dtype), one_dtype)
+        return Network(*graph, dims, grid, as_dtype(dtype), one_dtype, model.data_info.get(TIED))
 
 
 def grid_or_default(grid: Grid | None) -> Grid:

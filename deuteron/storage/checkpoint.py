@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from deuteron.data.preprocessing import NAMES, NUMERALS, READER_SCALE, ROWS, UNPACKS
+from deuteron.data.preprocessing import NAMES, NUMERALS, READER_SCALE, ROWS, TIED, UNPACKS
 from deuteron.engine.signature import difference, graph_digest, graph_nodes, swap, without_arguments
 from deuteron.engine.state import Matrices, Snapshot, TrainingState
 from deuteron.runtime.model import BaseModel
@@ -85,7 +85,7 @@ def require_same_training(model: BaseModel, folder: Path, found: Manifest) -> No
     problem = difference(nodes, theirs, "this model", "it") or swap(nodes, theirs)
     if model.session.seed != found.seed:
         problem = problem or f"it has the seed {found.seed}, and this run {model.session.seed}"
-    ignored = {ROWS, NUMERALS, UNPACKS, "generation"}
+    ignored = {ROWS, NUMERALS, UNPACKS, TIED, "generation"}
     ignored |= {NAMES, READER_SCALE} - found.data_info.keys()
     for key in (key for key in own | found.data_info if key not in ignored):
         if len({json.dumps(info.get(key), sort_keys=True) for info in (own, found.data_info)}) > 1:
@@ -146,10 +146,10 @@ def export_weights(model: BaseModel, file: Path) -> None:
         with blaming(f"exporting to {file}"):
             if file.exists():  # a new file in a checkpoint harms nothing
                 store.refuse_inside(file)
-    for weights in model.session.network.weights:
+    for name, weights in model.session.network.weights_by_name.items():
         array = weights.gathered(weights.values)
         if comm.rank == 0:
-            arrays[weights.name] = array
+            arrays[name] = array
     write_on_root(comm, file, partial(shards.write_tensors, arrays))
 
 

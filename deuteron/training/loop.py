@@ -148,6 +148,8 @@ def _check_data(run: Run) -> None:
     named = {key: run.model.data_info.get(key) for key in ("classes", NAMES)}
     require_same(comm, {"the names of the classes or columns": digest(named)})
     for mode, split in run.splits.items() if run.model.epochs else ():
+        if mode != "train":
+            split.require_readable(comm)
         if mode != "train" and (row := split.first_not_finite()) is not None:
             batch = split.batch(row, row + 1, run.pass_key(mode))  # the model may cope with it
             where = f'in sample {row} of the "{mode}" data'

@@ -67,6 +67,9 @@ def train_step(
             session.rates.end_epoch(progress, epoch.means()["objective"])
             epochs, epoch.samples_done = divmod(epoch.samples_done, size)
             progress.stepped_epochs, epoch.totals = progress.stepped_epochs + epochs, {}
+    for callback in callbacks:
+        if callback.overrides("after_step"):
+            callback.after_step(model, means_of(aim.tally.readings(totals, samples)))
     return aim.tally.objective(totals, samples)
 
 
@@ -218,6 +221,8 @@ class DataPass:
             readings[name] = {"": (comm.allgather_object(value)[0], batch.size)}
         run.latest = means_of(readings)
         self._done.add(readings, batch.size)
+        for callback in run.callbacks if self._trains else ():
+            callback.after_step(model, run.latest)
 
     def _end_epoch(self) -> None:
         run = self._run

@@ -26,6 +26,7 @@ from distmat import Grid, world
 from distmat.comm.verdict import failing_together
 from dnnlib import Backend
 from layers import Input, Layer
+from layers.layer import Dims
 from layers.tensors import gathered
 from operators.declared.arguments import checked_count
 from operators.declared.datatype import as_dtype
@@ -35,6 +36,25 @@ def seed_for(trainer: Trainer, model: BaseModel) -> int:
     if trainer.random_seed is not None:
         return trainer.random_seed
     return model.session.seed if model.is_set_up else DEFAULT_SEED
+
+
+def dims_of_samples(model: BaseModel) -> Dims | None:
+    """Return the dims of the field "samples", if the model has settled them."""
+    inputs = (x for x in model.layers if isinstance(x, Input) and x.data_field == "samples")
+    known = model.session.network.input_dims.get("samples") if model.is_set_up else None
+    return next((tuple(x.dims) for x in inputs if x.dims), known)
+
+
+@contextlib.contextmanager
+def _forgetting_on_failure(model: BaseModel) -> Iterator[None]:
+    """Keep data that the model has never trained on from becoming its own, in `data_info`."""
+    before = dict(model.data_info)
+    try:
+        yield
+    except Exception:
+        if not model.is_set_up or not model.state.progress.steps:
+            model.data_info = before
+        raise
 
 
 @dataclass
@@ -112,9 +132,10 @@ class Training(Task):
             own = [metric for metric in model.metrics if type(metric) is PythonMetric]
             return {m.name: modules.function(m.module_dir, m.module, m.function) for m in own}
 
-        with UsersModules() as modules:
+        dims = dims_of_samples(model)
+        with UsersModules() as modules, _forgetting_on_failure(model):
             with failing_together(self.grid.comm if isinstance(self.grid, Grid) else world()):
-                splits = open_splits(self.data, modules, model.data_info, self.seed)
+                splits = open_splits(self.data, modules, model.data_info, self.seed, dims)
                 metrics()
             if epochs and "train" not in splits:
                 raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from deuteron.data.split import MODE_OF, Mode, PassKey, Split
@@ -78,6 +78,9 @@ class Callback(BaseCallback):
 
     def before_step(self, model: BaseModel) -> None:
         """A training step is about to begin, in `run` or in `train_step`."""
+
+    def after_step(self, model: BaseModel, latest: Mapping[str, float]) -> None:
+        """That step has ended. `latest` has its objective and metrics, by name."""
 
     def on_batch_end(self, run: Run) -> None:
         """The weights have been updated."""

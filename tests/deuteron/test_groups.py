@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from safetensors.numpy import load_file
 
 import deuteron as lbann
 from deuteron import WeightsGroup
@@ -173,3 +174,18 @@ def test_a_loaded_model_predicts_and_needs_its_function_to_train(tmp_path):
 def test_a_senseless_factor_is_refused(factor):
     with pytest.raises(ValueError, match=r"must give a finite factor ≥ 0, .* for the step 0"):
         ready(callbacks=lbann.CallbackLambdaLearningRate(lambda step: factor))
+
+
+def test_tied_weights_go_by_any_of_their_names(tmp_path):
+    w = lbann.WeightsLayer(dims=1, weights=lbann.Weights(name="w"))
+    model = lbann.Model(objective_function=w)
+    model.data_info["tied"] = {"head.weight": "w"}
+    model.setup(1, optimizer=lbann.SGD(1.0, groups=WeightsGroup("head.*", 0.5)))
+    model.set_weights({"head.weight": np.array(2.0)})
+    model.train_step({})
+    model.export_weights(tmp_path / "w.safetensors")
+    for found in model.get_weights(), load_file(tmp_path / "w.safetensors"):
+        np.testing.assert_equal(found, {"w": [1.5], "head.weight": [1.5]})
+        model.set_weights(found)
+    with pytest.raises(ValueError, match="have several names"):
+        model.set_weights({"w": [1.0], "head.weight": [2.0]})

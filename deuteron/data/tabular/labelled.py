@@ -15,6 +15,7 @@ from deuteron.data.fields import one_hot
 from deuteron.data.formats import Dialect
 from deuteron.data.formats.limits import DataError
 from deuteron.data.formats.source import Source
+from deuteron.data.images.decoding import ImageFormat
 from deuteron.data.shuffle import permuted
 from deuteron.data.tabular.columns import Columns
 from deuteron.data.tabular.features import Categories
@@ -108,6 +109,7 @@ class DataInfo:
     categories: Categories | None = None
     missing: Missing | None = None
     unpacks: bool = False  # whether HDF5's packed numbers were, as they were not for format 1
+    images: ImageFormat | None = None  # which scales them, in place of `scaling`
 
     def dialect(self, given: Dialect) -> Dialect:
         """Return the dialect for any file that the model reads after its training."""

@@ -1,7 +1,8 @@
 """Callbacks: code that runs at set points of a run.
 
 Reading order: `reporting` prints, `learning_rate` and `steering` change the course of training,
-`checkpoint`, `saving` and `dumps` write files, `checks` tests the numbers, `timeline` profiles.
+`checkpoint`, `saving`, `dumps` and `tensorboard` write files, `checks` tests the numbers, and
+`timeline` profiles.
 """
 
 # ruff: noqa: F401
@@ -38,6 +39,7 @@ from deuteron.training.callbacks.steering import (
     CallbackEarlyStopping,
     CallbackSetWeightsValue,
 )
+from deuteron.training.callbacks.tensorboard import CallbackTensorBoard
 from deuteron.training.callbacks.timeline import CallbackTimeline
 from deuteron.training.trainer import Callback
 

@@ -1,0 +1,64 @@
+"""Images as a field of data. A rank decodes only the samples that it asks for."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deuteron.data.fields import Field
+from deuteron.data.formats.limits import DataError
+from deuteron.data.images.augmentation import Augmentation
+from deuteron.data.sample_by_sample import Samples
+
+
+class Images(Field):
+    """Files or Pillow images, as (samples, *dims) pixels from 0 to 255."""
+
+    dtype = np.dtype(np.float32)
+    source: Samples
+
+    def __init__(
+        self, files: Sequence[Any], dims: list[int], augmentation: Augmentation | None = None
+    ) -> None:
+        self._files, self._dims = files, dims
+        self._augmentation, self.shape = augmentation or Augmentation(), (len(files), *dims)
+        self.source = Samples(len(files), self._read, self._augmentation.functions)
+
+    def __getitem__(self, rows: Any) -> NDArray[Any]:
+        indices = range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()
+        if not self._augmentation:
+            return np.stack([self._read(k)["samples"] for k in indices])
+        with self.source.reading():
+            return np.stack([self.source.at(k)["samples"] for k in indices])
+
+    def probe(self, row: int) -> Any:
+        """Ranks may have the files in different places, and must not all read the same one."""
+        file = self._files[row]
+        return Path(file).parts[-2:] if isinstance(file, str | os.PathLike) else np.asarray(file)
+
+    def faults(self, rows: range) -> list[str]:
+        """Try to read these images, and tell what is wrong with each that fails."""
+        found = []
+        for row in rows:
+            try:
+                Augmentation().pixels(self._files[row], self._dims)
+            except DataError as error:
+                found.append(str(error))
+        return found
+
+    def _read(self, index: int) -> dict[str, Any]:
+        return {"samples": self._augmentation.pixels(self._files[index], self._dims)}
+
+
+def are_images(value: Any) -> bool:
+    """Tell whether a field is a list of paths or of Pillow images."""
+    if not isinstance(value, list | tuple) and getattr(value, "ndim", None) != 1:
+        return False
+    pillows = getattr(sys.modules.get("PIL.Image"), "Image", str)
+    return isinstance(next(iter(value), None), str | os.PathLike | pillows)

@@ -91,7 +91,8 @@ def experiment(
         model, data, optimizer = trained, labelled.splits(), trained.optimizer
         model.data_info |= dataclasses.asdict(labelled.info)
     elif options.data or data is None:
-        labelled = training_data(options, model is None, dims=model and dims_of_samples(model))
+        dims = dims_of_samples(model) if model else None
+        labelled = training_data(options, scales_target=model is None, dims=dims)
         model, data = model or _named_model(options, labelled), labelled.splits()
         model.data_info = dataclasses.asdict(labelled.info)
     else:

@@ -19,10 +19,9 @@ from deuteron.runtime.model import BaseModel
 from deuteron.runtime.setup import ModelSession
 from deuteron.training.dispatch import Dispatcher
 from deuteron.training.trainer import Callback, Run
-from distmat import copy
 from distmat.comm.replicas import require_same
 from distmat.comm.verdict import failing_together
-from distmat.transfer.copy import Target
+from distmat.transfer.copy import Target, start_copy
 from layers import Weights
 from operators.declared.arguments import checked_count
 
@@ -114,7 +113,7 @@ def _take_turns(
 
 
 def _copied(matrix: Target) -> Target:
-    copy(matrix, twin := matrix.like())
+    start_copy(matrix, twin := matrix.like())()
     return twin
 
 

@@ -90,7 +90,7 @@ class Augmentation:
         array = array * (1 + self._draw("color"))
         for axis in None, 0:
             array += self._draw("color") * (array - array.mean(axis))
-        return array.clip(0, 255)
+        return np.asarray(array.clip(0, 255))
 
     def _draw(self, name: str) -> float:
         return self.strengths.get(name, 0.0) * random.uniform(-1, 1)

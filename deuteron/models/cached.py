@@ -15,7 +15,7 @@ from distmat import DistTensor
 from distmat.layout.layout import as_slices
 from dnnlib.core.memory import aligned_bytes
 from dnnlib.core.placeholder import Array
-from dnnlib.kernels.cached_attention import cached_attention, extend_cache
+from dnnlib.kernels.cached_attention import attend_to_cache, extend_cache
 from dnnlib.kernels.lookup import gather
 from layers import Layer
 from layers.math.rotary import rotate
@@ -87,7 +87,7 @@ class _Attention(_Continuing, layers.Attention):
             extend_cache(k.local, v.local, positions, *kept)
             scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
             queries, out = (x.local.reshape(*positions.shape, -1, x.shape[-1]) for x in (q, y))
-            cached_attention(scale, queries, positions, *kept, out)
+            attend_to_cache(scale, queries, positions, *kept, out)
 
 
 _CONTINUING: dict[type[Layer], type[Layer]] = {

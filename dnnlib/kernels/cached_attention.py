@@ -23,7 +23,7 @@ def extend_cache(k: Array, v: Array, positions: Array, keys: Array, values: Arra
 
 
 @kernel(writes="y")
-def cached_attention(
+def attend_to_cache(
     scale: float, q: Array, positions: Array, keys: Array, values: Array, y: Array
 ) -> None:
     """Set y = softmax(scale·q·keysᵀ)·values, over the keys up to each query's own position."""

@@ -16,7 +16,7 @@ from typing import Any
 from dnnlib import kernels
 from dnnlib.core.backend import Backend, BackendUnavailable, Preparer
 from dnnlib.core.primitive import Composite, Kernel
-from dnnlib.kernels.cached_attention import cached_attention as attention_to_cache
+from dnnlib.kernels.cached_attention import attend_to_cache, extend_cache
 from dnnlib.kernels.product import gemm_and_map
 
 
@@ -53,7 +53,8 @@ def load() -> Backend:
         kernels.layer_norm_backward: layer_norm.prepare_backward,
         kernels.attention_forward: attention.prepare_forward,
         kernels.attention_backward: attention.prepare_backward,
-        attention_to_cache: cached_attention.prepare,
+        extend_cache: cached_attention.prepare_extend,
+        attend_to_cache: cached_attention.prepare_attend,
         convolution.CONVOLVE: convolution.prepare,
         convolution.CORRELATE: convolution.prepare,
     }

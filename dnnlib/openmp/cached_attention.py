@@ -21,19 +21,18 @@ from dnnlib.openmp.scalar import as_float, inline, like, pointer, pointer_like, 
 # Where things lie in the block of words. An array takes four: its address, and three strides.
 _GEMM, _SCORES, _PAIRS, _HEADS, _GROUP, _TOKENS, _CAPACITY, _WIDTH, _V_WIDTH, _SCALE = range(2, 12)
 _POSITIONS, _Q, _Y, _KEYS, _VALUES = range(12, 32, 4)
+_K, _V = _Q, _Y  # the new tokens' arrays of `extend`
 
 
-def prepare(
+def prepare_attend(
     scale: float, q: Array, positions: Array, keys: Array, values: Array, y: Array
 ) -> Task | None:
-    blas, arrays = cblas_gemm(q.dtype), (q.swapaxes(1, 2), y.swapaxes(1, 2), keys, values)
-    if blas is None or not all(x.flags.c_contiguous for x in (q, y, keys, values)):
+    blas, arrays = cblas_gemm(q.dtype), (q, y, keys, values)
+    if blas is None or not all(x.flags.c_contiguous for x in arrays):
         return None
     (samples, tokens, heads, width), capacity = q.shape, keys.shape[2]
     words = [blas[0], 0, samples * heads, heads, heads // keys.shape[1], tokens, capacity]
-    words += [width, y.shape[3], team.float_word(scale), address(positions), *positions.strides, 0]
-    for x in arrays:
-        words += [address(x), *x.strides[:3]]
+    words += [width, y.shape[3], team.float_word(scale), *_places(positions, *arrays)]
     real, index = q.dtype.name, f"int{blas[1]}"
     body = compile_body(
         f"def body(words):\n    cached_attention.attend(words, {real}(0), {index}(0))\n"
@@ -50,6 +49,41 @@ def prepare(
     return run if tokens == 1 else with_blas_threads(run, 1)
 
 
+def prepare_extend(k: Array, v: Array, positions: Array, keys: Array, values: Array) -> Task | None:
+    if not all(x.flags.c_contiguous for x in (k, v, keys, values)):
+        return None
+    samples, tokens, heads, width = k.shape
+    words = [0, 0, samples * heads, heads, 1, tokens, keys.shape[2], width, v.shape[3], 0]
+    words += _places(positions, k, v, keys, values)
+    source = f"def body(words):\n    cached_attention.extend(words, {k.dtype.name}(0))\n"
+    return team.task(compile_body(source), words, k.size, (k, v, positions, keys, values))
+
+
+def _places(positions: Array, first: Array, second: Array, keys: Array, values: Array) -> list[int]:
+    """The words of all arrays. The two of new tokens are seen by head, as the caches are."""
+    arrays = positions[..., None], first.swapaxes(1, 2), second.swapaxes(1, 2), keys, values
+    return [word for x in arrays for word in (address(x), *x.strides[:3])]
+
+
+@inline
+def _start(words: Any, sample: int) -> Any:
+    return pointer(words[_POSITIONS] + sample * words[_POSITIONS + 1], int64)[0]
+
+
+@inline
+def extend(words: Any, zero: Any) -> None:
+    for pair in range(*scalar.share(words, words[_PAIRS], 1)):
+        sample, head = divmod(pair, words[_HEADS])
+        for new, kept, width in (_K, _KEYS, words[_WIDTH]), (_V, _VALUES, words[_V_WIDTH]):
+            for i in range(words[_TOKENS]):
+                x = pointer_like(_rows(words, new, sample, head, i)[0], zero)
+                y = pointer_like(
+                    _rows(words, kept, sample, head, _start(words, sample) + i)[0], zero
+                )
+                for j in range(width):
+                    y[j] = x[j]
+
+
 @inline
 def _rows(words: Any, array: int, sample: int, head: int, token: int) -> tuple[int, int]:
     """The address of one head's rows from this token on, and the step between them."""
@@ -63,7 +97,7 @@ def attend(words: Any, zero: Any, index: Any) -> None:
     own = words[_SCORES] + scalar.thread_number(words) * min(tokens, TILE) * words[_CAPACITY] * size
     for pair in range(*scalar.share(words, words[_PAIRS], 1)):
         sample, head = divmod(pair, words[_HEADS])
-        start = pointer(words[_POSITIONS] + sample * words[_POSITIONS + 1], int64)[0]
+        start = _start(words, sample)
         k = _rows(words, _KEYS, sample, head // words[_GROUP], 0)
         v = _rows(words, _VALUES, sample, head // words[_GROUP], 0)
         for first in range(0, tokens, TILE):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from dnnlib.kernels.cached_attention import cached_attention, extend_cache
+from dnnlib.kernels.cached_attention import attend_to_cache, extend_cache
 from tests.layers.references import attention
 
 
@@ -18,6 +18,6 @@ def test_new_tokens_see_those_before_them(backend, monkeypatch, rng, dtype, tole
     positions = np.array([[22], [0]]) + np.arange(tokens)
     new, y = (np.arange(2)[:, None], positions), np.empty((2, tokens, 6, 35), dtype)
     extend_cache(k[new], v[new], positions, keys, values)
-    cached_attention(0.3, q[new], positions, keys, values, y)
+    attend_to_cache(0.3, q[new], positions, keys, values, y)
     expected = attention(q.astype(float), k, v, causal=True, scale=0.3)
     assert_allclose(y, expected[new], atol=tolerance)

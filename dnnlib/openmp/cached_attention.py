@@ -7,16 +7,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from numba import int64
+from numba import int32, int64
 
 from dnnlib.core.backend import Task
-from dnnlib.core.blas import PLAIN, TRANSPOSED, cblas_gemm, with_blas_threads
+from dnnlib.core.blas import PLAIN, ROW_MAJOR, TRANSPOSED, cblas_gemm, with_blas_threads
 from dnnlib.core.placeholder import Array, address
 from dnnlib.kernels.attention import TILE
 from dnnlib.openmp import gemv, scalar, softmax, team
 from dnnlib.openmp.compiler import compile_body
-from dnnlib.openmp.gemm import call_blas
-from dnnlib.openmp.scalar import as_float, inline, like, pointer, pointer_like, size_of
+from dnnlib.openmp.scalar import as_float, inline, like, outlined, pointer, pointer_like, size_of
 
 # Where things lie in the block of words. An array takes four: its address, and three strides.
 _GEMM, _SCORES, _PAIRS, _HEADS, _GROUP, _TOKENS, _CAPACITY, _WIDTH, _V_WIDTH, _SCALE = range(2, 12)
@@ -120,10 +119,13 @@ def attend(words: Any, zero: Any, index: Any) -> None:
                 _product(words, index, PLAIN, (rows, words[_V_WIDTH], keys), like(zero, 1), p, v, y)
 
 
-@inline
+@outlined
 def _product(
     words: Any, index: Any, form: int, sizes: Any, alpha: Any, a: Any, b: Any, c: Any
 ) -> None:
-    size = size_of(alpha)
-    a, b, c = (a[0], a[1] // size), (b[0], b[1] // size), (c[0], c[1] // size)
-    call_blas(words[_GEMM], index, (PLAIN, form), sizes, alpha, a, b, 0.0, c)
+    """Set c = alpha·a·b, with b in this `form`. `index` is any integer of the BLAS's own width."""
+    size, layout = size_of(alpha), (int32(ROW_MAJOR), int32(PLAIN), int32(form))
+    m, n, k = like(index, sizes[0]), like(index, sizes[1]), like(index, sizes[2])
+    lda, ldb, ldc = like(index, a[1] // size), like(index, b[1] // size), like(index, c[1] // size)
+    beta = like(alpha, 0)
+    scalar.call(words[_GEMM], (*layout, m, n, k, alpha, a[0], lda, b[0], ldb, beta, c[0], ldc))

@@ -6,10 +6,6 @@ small training step many times slower. With AMD's AVX-512, large products go to 
 
 from __future__ import annotations
 
-from typing import Any
-
-from numba import int32
-
 from dnnlib.core import blas
 from dnnlib.core.backend import Task
 from dnnlib.core.blas import row_major_product, with_blas_threads
@@ -18,7 +14,6 @@ from dnnlib.core.placeholder import Array
 from dnnlib.openmp import gemv, panels, team, thin
 from dnnlib.openmp.compiler import compile_body
 from dnnlib.openmp.microkernel import SUITS_THIS_PROCESSOR
-from dnnlib.openmp.scalar import call, like, outlined
 
 _FLOPS_PER_OPERATION = 64  # Gemm does this many in the time a simple loop handles one entry
 
@@ -75,17 +70,3 @@ def prepare(alpha: float, a: Array, b: Array, beta: float, c: Array) -> Task | N
     body = compile_body(_SOURCE.format(real=c.dtype.name, int=f"int{bits}"))
     work = 2 * count * m * n * k // _FLOPS_PER_OPERATION
     return with_blas_threads(team.task(body, words, work, (a, b, c)), 1)
-
-
-@outlined
-def call_blas(
-    gemm: int, index: Any, forms: Any, sizes: Any, alpha: Any, a: Any, b: Any, beta: Any, c: Any
-) -> None:
-    """Call the BLAS's `gemm` from a kernel. `index` is any integer of the BLAS's own width.
-
-    The matrices are row-major, as (address, leading dimension).
-    """
-    layout = int32(blas.ROW_MAJOR), int32(forms[0]), int32(forms[1])
-    m, n, k = like(index, sizes[0]), like(index, sizes[1]), like(index, sizes[2])
-    lda, ldb, ldc = like(index, a[1]), like(index, b[1]), like(index, c[1])
-    call(gemm, (*layout, m, n, k, alpha, a[0], lda, b[0], ldb, like(alpha, beta), c[0], ldc))

@@ -13,7 +13,7 @@ import dnnlib
 import layers
 from distmat import DistTensor
 from distmat.layout.layout import as_slices
-from dnnlib.core.memory import aligned_bytes
+from dnnlib.core.memory import aligned_bytes, view_of
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.cached_attention import attend_to_cache, extend_cache
 from dnnlib.kernels.lookup import gather
@@ -44,9 +44,9 @@ class Cache:
         """Return the array that keeps such tensors. Its memory outlives any recording."""
         if key not in self.arrays:
             samples, _, heads, width = new.local.shape
-            shape = samples, heads, self.capacity, width
-            memory = aligned_bytes(math.prod(shape) * new.dtype.itemsize, self.device)
-            self.arrays[key] = memory.view(new.dtype).reshape(shape)
+            form = dnnlib.empty((samples, heads, self.capacity, width), new.dtype, "C")
+            memory = aligned_bytes(form.nbytes, self.device)
+            self.arrays[key] = view_of(memory, 0, form.shape, form.dtype, form.strides)
         return self.arrays[key]
 
 

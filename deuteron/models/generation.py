@@ -35,7 +35,7 @@ def generate(
     stop_tokens: int | Iterable[int] | None = None,
     *,
     top_k: int | None = None,
-    top_p: float = 1.0,
+    top_p: float | None = None,
     seed: int | None = None,
 ) -> Any:
     """Continue each prompt, and return the token ids with the prompt in front, on all ranks.
@@ -51,6 +51,8 @@ def generate(
     A text ends with one of the `stop_tokens`, which is repeated until all texts have ended. They
     are by default the model's own, and () stands for none.
     """
+    if not isinstance(model, Model):
+        raise TypeError(f"generate takes a Model first, and then the prompts, not {model!r:.60}")
     with model.lock:
         session = model.current_session()
         comm, own = session.network.grid.comm, model.data_info.get(GENERATION, {})
@@ -86,12 +88,13 @@ class Sampler:
 
     temperature: float
     top_k: int | None = None
-    top_p: float = 1.0
+    top_p: float | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.temperature, numbers.Real) and 0 <= self.temperature < math.inf):
             raise ValueError(f"temperature must be a number, at least 0, not {self.temperature!r}")
-        if not (isinstance(self.top_p, numbers.Real) and 0 < self.top_p <= 1):
+        is_share = isinstance(self.top_p, numbers.Real) and 0 < self.top_p <= 1
+        if self.top_p is not None and not is_share:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
         if self.top_k is not None:
             checked_count("top_k", self.top_k, least=1)
@@ -115,7 +118,7 @@ class Sampler:
         """The lowest score that may be drawn."""
         if self.top_k is not None and self.top_k < len(scores):
             scores = np.partition(scores, -self.top_k)[-self.top_k :]
-        if self.top_p == 1:
+        if self.top_p is None or self.top_p == 1:
             return float(scores.min())
         mass = np.cumsum(np.exp(descending := np.sort(scores)[::-1]))
         return float(descending[np.searchsorted(mass, self.top_p * mass[-1])])

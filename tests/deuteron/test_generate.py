@@ -243,5 +243,7 @@ def test_a_model_of_ones_own_generates_if_it_is_causal():
     for mix in lbann.LayerNorm, lbann.Softmax, lambda x: attention(x, causal=False):
         with pytest.raises(ValueError, match=r"cannot run the .* a token at a time"):
             generate(own_model(mix), [1], 1)
+    with pytest.raises(TypeError, match="takes a Model first"):
+        generate([1], own_model(attention))
     with pytest.raises(ValueError, match="needs a language model"):
         generate(own_model(attention, "scores"), [1], 1)

@@ -52,8 +52,8 @@ def main():
             print(f"step {step}: critic {critic_loss:.3f}, generator {generator_loss:.3f}")
     drawn = model.predict({"samples": digits[:100]}, "fake")  # the batch only says how many
     if world().rank == 0:
-        sheet = drawn.reshape(10, 10, 8, 8).swapaxes(1, 2).reshape(80, 80)
-        plt.imsave(options.output, sheet, vmin=0, vmax=1, cmap="gray_r")
+        tiles = np.pad(drawn.reshape(10, 10, 8, 8), [(0, 0), (0, 0), (1, 1), (1, 1)])
+        plt.imsave(options.output, np.hstack(np.hstack(tiles)), vmin=0, vmax=1, cmap="gray_r")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ deuteron run -n 2 examples/vae.py
 import argparse
 
 import matplotlib.pyplot as plt
+import numpy as np
 
 import deuteron as lbann
 from deuteron.data.digits import all_digits
@@ -52,8 +53,8 @@ def main():
     lbann.run(lbann.Trainer(mini_batch_size=64), model, data, optimizer)
     drawn = model.predict({"samples": digits[:100]}, "drawn")  # the batch only says how many
     if world().rank == 0:
-        sheet = drawn.reshape(10, 10, 8, 8).swapaxes(1, 2).reshape(80, 80)
-        plt.imsave(options.output, sheet, vmin=0, vmax=1, cmap="gray_r")
+        tiles = np.pad(drawn.reshape(10, 10, 8, 8), [(0, 0), (0, 0), (1, 1), (1, 1)])
+        plt.imsave(options.output, np.hstack(np.hstack(tiles)), vmin=0, vmax=1, cmap="gray_r")
 
 
 if __name__ == "__main__":

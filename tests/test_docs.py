@@ -8,10 +8,14 @@ import sys
 import sysconfig
 import textwrap
 
+import numpy as np
 import pytest
+from PIL import Image
 
+from deuteron.data.digits import all_digits
 from tests.support import data_files, jobs
 from tests.support.idx import write_bars
+from tests.support.images import write_colours
 
 DOCS = jobs.ROOT / "docs"
 MANUAL = {
@@ -32,8 +36,10 @@ CANNOT_RUN = {
 EXAMPLES = {
     "cosmoflow.py": "test_docs.py",
     "custom_layer.py": "deuteron/test_cli.py",
+    "gan.py": "test_docs.py",
     "gpt2.py": "peers/test_transformers.py",
     "lbann_lenet.py": "deuteron/test_compat.py",
+    "vae.py": "test_docs.py",
 }
 
 # Starting Python takes longer than most blocks do, so a page's blocks share one process.
@@ -105,6 +111,8 @@ def write_inputs(folder):
     )
     ids = {"Sample Number": range(60), "Individual ID": "N1A1", "Date Egg": "2007-11-11"}
     penguins.assign(**ids).replace("NA", "Gentoo").to_csv(folder / "penguins_raw.csv", index=False)
+    write_colours(folder / "pets", 2)
+    write_colours(folder / "new-pets", 1)
     (folder / "fashion-mnist").mkdir()
     write_bars(folder / "fashion-mnist", side=16)
     lenet = (jobs.ROOT / "examples" / "lbann_lenet.py").read_text()
@@ -146,6 +154,22 @@ def test_the_cosmoflow_example_trains(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "epoch 8/8" in done.stdout
     assert done.stdout.count("Always guessing the mean") == 1
+
+
+@pytest.mark.parametrize("command", ["-n 2 {}/vae.py --epochs 25", "{}/gan.py --steps 1200"])
+@pytest.mark.drill
+def test_the_generative_examples_draw_digits_of_all_kinds(command, tmp_path):
+    words = [word.format(jobs.ROOT / "examples") for word in command.split()]
+    env = {"DEUTERON_BACKEND": "numpy", "OMP_NUM_THREADS": "1"}
+    done = jobs.deuteron("run", *words, "--output", "drawn.png", env=env, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    sheet = 1 - np.asarray(Image.open(tmp_path / "drawn.png").convert("L")) / 255
+    drawn = sheet.reshape(10, 10, 10, 10)[:, 1:-1, :, 1:-1].swapaxes(1, 2).reshape(100, 1, 64)
+    samples, labels = all_digits()
+    distances = np.linalg.norm(drawn - samples.reshape(-1, 64) / 16, axis=2)
+    # Pixels that are each drawn from their own distribution lie 2.15 from the nearest digit.
+    assert np.median(distances.min(axis=1)) < 1.7
+    assert len(set(labels[distances.argmin(axis=1)])) >= 9
 
 
 def test_pictures_are_current():

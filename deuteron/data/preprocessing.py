@@ -6,7 +6,6 @@ Training, testing and predicting all go through `prepared`, so they all take dat
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -24,7 +23,8 @@ from deuteron.data.fields import (
     unwrapped,
 )
 from deuteron.data.images.decoding import ImageFormat
-from deuteron.data.images.field import Images, are_images
+from deuteron.data.images.field import Images, are_images, is_an_image
+from deuteron.data.images.folders import ImageFolder
 from deuteron.data.tabular.scaling import UNSCALED, Scaling
 from operators.declared.arguments import unknown
 
@@ -65,6 +65,11 @@ def prepared(batch: Any, data_info: dict[str, Any], trains: bool = False) -> Any
     if "samples" in fields and (form := image_format(data_info)):
         fields["samples"] = _scaled(
             "samples", _pixels(fields["samples"], form), form.scaling, False
+        )
+    elif isinstance(samples := fields.get("samples"), ImageFolder) or are_images(samples):
+        raise ValueError(
+            "the model does not know how to resize and scale images; first pass an ImageFolder to "
+            "`run` as its training data, which also works with 0 epochs"
         )
     fields = {name: as_field(name, field) for name, field in fields.items()}
     if READER_SCALE in data_info and "samples" in fields:
@@ -144,9 +149,10 @@ def _one_hot(labels: NDArray[Any], classes: list[str]) -> Any:
 
 def _pixels(samples: Any, form: ImageFormat) -> Field:
     """Make a field of files, of Pillow images or of an array, which must not be scaled yet."""
+    samples = samples.files if isinstance(samples, ImageFolder) else samples
     if are_images(samples):
         return Images(list(samples), form.dims)
-    if isinstance(samples, str | os.PathLike) or hasattr(samples, "getbands"):
+    if is_an_image(samples):
         raise TypeError("the field 'samples' takes a list of images; put this one in a list")
     field = _channels_first(as_field("samples", samples), form.dims)
     if isinstance(field, ArrayField) and field.dtype.kind == "f" and field.array.size:

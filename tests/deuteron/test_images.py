@@ -144,9 +144,11 @@ def test_a_folder_trains_as_its_arrays_do_and_the_model_remembers_how(tmp_path):
     train(classifier(), folder).save(tmp_path / "saved")
     model, expected = lbann.load(tmp_path / "saved"), plain.predict(arrays, "y")
     assert model.data_info["classes"] == folder.classes == list(COLOURS)
-    for given in files, folder.files, list(map(Image.open, files)), raw, raw.transpose(0, 2, 3, 1):
+    for given in files, folder, list(map(Image.open, files)), raw, raw.transpose(0, 2, 3, 1):
         assert_allclose(model.predict({"samples": given}, "y"), expected, atol=1e-12)
     assert model.train_step({"samples": files[-2:], "labels": ["red", "red"]}) < 0.1
+    with pytest.raises(ValueError, match="does not know how to resize and scale images"):
+        plain.predict({"samples": files}, "y")
     with pytest.raises(ValueError, match="takes pixels from 0 to 255, but"):
         model.predict({"samples": raw / 255}, "y")
     with pytest.raises(ValueError, match=r"takes images with the dims \[3, 8, 8\]"):

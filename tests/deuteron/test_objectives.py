@@ -302,3 +302,11 @@ def test_ranks_must_agree(arguments, message):
         ready(Grid(comm)).train_step(BATCHES[0], **arguments(comm.rank))
 
     assert message in message_on_all_ranks(ValueError, work, ranks=2)
+
+
+def test_clipping_may_name_weights_that_a_step_leaves_alone():
+    clipping = lbann.CallbackClipGradientNorm(weights="d1.weight", value=1e-3, global_norm=True)
+    clipped, plain = ready(callbacks=clipping), ready()
+    for model in clipped, plain:
+        model.train_step(BATCHES[0], "generator", GENERATOR)
+    assert_same_weights(clipped.get_weights(), plain.get_weights())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from deuteron.data.fields import Field
 from deuteron.data.formats.limits import DataError
 from deuteron.data.images.augmentation import Augmentation
+from deuteron.data.images.decoding import SUFFIXES
 from deuteron.data.sample_by_sample import Samples
 
 
@@ -57,8 +57,13 @@ class Images(Field):
 
 
 def are_images(value: Any) -> bool:
-    """Tell whether a field is a list of paths or of Pillow images."""
-    if not isinstance(value, list | tuple) and getattr(value, "ndim", None) != 1:
-        return False
-    pillows = getattr(sys.modules.get("PIL.Image"), "Image", str)
-    return isinstance(next(iter(value), None), str | os.PathLike | pillows)
+    """Tell whether a field lists image files or Pillow images. Only its first entry is read."""
+    is_a_column = isinstance(value, np.ndarray) or hasattr(value, "iloc")
+    is_listed = isinstance(value, list | tuple) or (is_a_column and value.ndim == 1)
+    return is_listed and is_an_image(next(iter(value), None))
+
+
+def is_an_image(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return Path(value).suffix.lower() in SUFFIXES
+    return hasattr(value, "getbands")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from deuteron.compat.options import check_launch_options, notice, refuse_unknown_launch_options
+from deuteron.data.images.field import are_images
 from deuteron.data.images.folders import ImageFolder
 from deuteron.launch.process import in_work_dir, resolved, timestamped
 from deuteron.model import Model
@@ -116,7 +117,8 @@ def evaluate(
         model.callbacks = as_list(extra_callbacks)
         for name in ("proto_file_name", "binary_protobuf"):  # no prototext is needed
             run_options.pop(name, None)
-        samples = inputs if hasattr(inputs, "columns") else np.atleast_2d(as_array(inputs))
+        is_raw = hasattr(inputs, "columns") or are_images(inputs)
+        samples = inputs if is_raw else np.atleast_2d(as_array(inputs))
         wanted = as_list(outputs) or [layer for layer in model.layers if not layer.children]
         trainer = Trainer(max(len(samples), 1))
         seed = seed_for(trainer, model)

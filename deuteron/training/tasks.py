@@ -11,6 +11,7 @@ from typing import Any
 from numpy.typing import DTypeLike, NDArray
 
 import dnnlib
+from deuteron.data.images.field import are_images
 from deuteron.data.preprocessing import in_original_units
 from deuteron.data.readers import open_splits
 from deuteron.data.split import Mode, Split, as_splits, dims_of
@@ -173,5 +174,5 @@ class Evaluation(Task):
         """Flatten the samples, as LBANN does, unless the Input has axes to check theirs against."""
         inputs = [x for x in model.layers if isinstance(x, Input) and x.data_field == "samples"]
         has_axes = any(x.dims for x in inputs) or model.is_set_up or self.restore is not None
-        keeps_axes = has_axes or hasattr(self.samples, "columns")
+        keeps_axes = has_axes or hasattr(self.samples, "columns") or are_images(self.samples)
         return self.samples if keeps_axes else self.samples.reshape(len(self.samples), -1)

@@ -146,6 +146,7 @@ def test_a_folder_trains_as_its_arrays_do_and_the_model_remembers_how(tmp_path):
     assert model.data_info["classes"] == folder.classes == list(COLOURS)
     for given in files, folder, list(map(Image.open, files)), raw, raw.transpose(0, 2, 3, 1):
         assert_allclose(model.predict({"samples": given}, "y"), expected, atol=1e-12)
+    assert_allclose(model(files, outputs="y"), expected, atol=1e-12)
     assert model.train_step({"samples": files[-2:], "labels": ["red", "red"]}) < 0.1
     with pytest.raises(ValueError, match="does not know how to resize and scale images"):
         plain.predict({"samples": files}, "y")

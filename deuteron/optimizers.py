@@ -50,16 +50,16 @@ class Optimizer(Declared):
 
     learn_rate: float = 0.0
 
+    if TYPE_CHECKING:  # at run time, an annotation would make it a positional argument
+        groups: Sequence[WeightsGroup]
+    groups = ()
+
     def __init__(
         self, *values: Any, groups: WeightsGroup | Iterable[WeightsGroup] = (), **named: Any
     ) -> None:
         super().__init__(*values, **named)
-        vars(self)["groups"] = [groups] if isinstance(groups, dict) else as_list(groups)
+        self.groups = [groups] if isinstance(groups, dict) else as_list(groups)
         self._check_groups()
-
-    if TYPE_CHECKING:  # an annotation would make it a stored argument
-        groups: Sequence[WeightsGroup]
-    groups = ()
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -106,7 +106,7 @@ class Optimizer(Declared):
                     f'WeightsGroup("*bias*", weight_decay=0), not {self.groups!r}'
                 )
             group.check_arguments()
-            if group.weight_decay and not self.decay_argument:
+            if group.weight_decay is not None and not self.decay_argument:
                 raise ValueError(f"{self.label} has no weight decay for a group; use AdamW or SGD")
 
     def _accepted_names(self) -> list[str]:

@@ -4,5 +4,6 @@ Reading order: `network` makes private copies of the layers and weights, which `
 `sweep` takes one mini-batch forward and backward through them; `step` records that and replays it,
 after `feed` has brought in the data; `tally` sums what it reports, and `diagnosis` tells why it has
 failed; `session` runs the steps of one model, which change its `state`; `buckets` divide the update
-of replicated weights.
+of replicated weights. One of its `aims` tells a step which objective to minimize, and for which
+`selection` of the weights.
 """

@@ -4,7 +4,8 @@ Reading order: a user builds a `model` with an `objective` and `optimizers`. `ru
 the `engine`, which records its steps. `experiment` runs the loop of `training` over the `data`,
 here or on ranks that `launch` starts. `storage` writes checkpoints, `loading` opens them, and
 `proto` is LBANN's prototext. `modules` and `models` build graphs, `explanation` tells their costs,
-`compat` lets LBANN's scripts in, and `cli` is the command line. `api` lists the public names.
+`compat` lets LBANN's scripts in and `pytorch` PyTorch's modules, and `cli` is the command line.
+`api` lists the public names.
 """
 
 import importlib as _importlib
@@ -33,6 +34,8 @@ def __getattr__(name: str) -> _typing.Any:
         _load()
     if name in globals():
         return globals()[name]
+    if name == "from_torch":
+        return _importlib.import_module("deuteron.pytorch").from_torch
     is_lbanns = name in _LAZY.split() or name[:1].isupper()
     if is_lbanns and hasattr(lbann := _importlib.import_module("deuteron.compat.lbann"), name):
         return getattr(lbann, name)
@@ -41,6 +44,7 @@ def __getattr__(name: str) -> _typing.Any:
 
 if _typing.TYPE_CHECKING:
     from deuteron.api import *  # noqa: F403
+    from deuteron.pytorch import from_torch as from_torch
 elif "_pytest" not in _sys.modules:
     # pytest imports this package for its plugin in every project where it is installed. Those
     # must not pay for NumPy, nor find the names `layers` and `operators` taken.

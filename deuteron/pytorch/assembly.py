@@ -1,0 +1,165 @@
+"""From a module's two exports to a model, with its inputs, its weights and its loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+
+import layers
+from deuteron.model import Model
+from deuteron.objective import Metric
+from deuteron.pytorch.conversion import Conversion
+from deuteron.pytorch.operations import Listing, Operation, given, merged
+from deuteron.pytorch.parameters import Parameter, StoredTwoWays
+from deuteron.pytorch.sizes import BatchAxis, Known
+from deuteron.pytorch.tensors import Tensor
+from deuteron.pytorch.tracing import PREFIX, example_fields, exported
+from layers import Layer
+from layers.graph import after_dependencies
+from operators.declared.arguments import unknown
+
+_LOSSES = "cross_entropy", "mse"
+_COUNTER = "num_batches_tracked"  # which load_state_dict does not miss
+
+
+def imported(
+    module: Any, example: Any, loss: Any, users: Mapping[Any, Callable[..., Any]]
+) -> Model:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"from_torch takes a torch.nn.Module, not {module!r}")
+    if isinstance(loss, torch.nn.Module) or not (loss is None or loss in _LOSSES or callable(loss)):
+        raise ValueError(f"{unknown('loss', loss, _LOSSES)}, or pass a function of a layer")
+    module = getattr(module, "_orig_mod", module)  # within torch.compile's wrapper
+    fields, flat = example_fields(example), set[str]()
+    programs = exported(module, fields, isinstance(example, Mapping))
+    while True:
+        try:
+            graph = _Graph(module, fields, programs, flat, users)
+            break
+        except StoredTwoWays as conflict:
+            flat.add(conflict.args[0])
+    objective, metrics = _loss(loss, graph.outputs[0])
+    model = Model(1, graph.ends(), objective_function=objective, metrics=metrics)
+    if graph.tied:
+        model.data_info["tied"] = graph.tied
+    return model
+
+
+class _Graph:
+    """The layers of a module. The parameters named in `flat` are kept as plain vectors."""
+
+    def __init__(
+        self, module: Any, fields: dict[str, Any], programs: Any, flat: set[str], users: Any
+    ) -> None:
+        self._conversion = conversion = Conversion(users)
+        self._parameters: dict[int, Parameter] = {}  # by the id of the tensor
+        self._sources: dict[Any, Operation] = {}
+        self._state, self.tied = module.state_dict(keep_vars=True), dict[str, str]()
+        for name, tensor in self._state.items():
+            if torch.is_tensor(tensor) and tensor.numel() and not name.endswith(_COUNTER):
+                first = self._parameters.setdefault(
+                    id(tensor), Parameter(name, tensor, name in flat)
+                )
+                self.tied |= {name: first.name} if first.name != name else {}
+        self._fields = {name: x for name, x in fields.items() if torch.is_tensor(x)}
+        (training, results), (evaluation, others) = map(self._listed, programs)
+        join = merged(training, evaluation)
+        if not others:
+            raise ValueError("the module must return a tensor, or a tuple or dict that holds some")
+        main = "output.logits" if "output.logits" in others else next(iter(others))
+        if main not in results:  # such as the first of a tuple, in training alone
+            results[main] = results.pop(next(iter(results)))
+        ends = {}
+        for name in dict.fromkeys([main, *others, *results]):
+            call = results.get(name) or others[name]
+            ends[name] = conversion.result(join(call, others.get(name, call)))
+        if conversion.failures:
+            raise NotImplementedError(conversion.report())
+        self.outputs = [
+            layers.Identity(layer, name="output" if name == main else conversion.unused(name))
+            for name, layer in ends.items()
+        ]
+        self._prune()
+
+    def _listed(self, program: Any) -> tuple[Listing, dict[str, Operation]]:
+        names = iter(self._fields)
+        sources = [
+            self._input(next(names))
+            if spec.kind is InputKind.USER_INPUT
+            else self._stored(program, spec.target)
+            for spec in program.graph_signature.input_specs
+        ]
+        listing = Listing(program.graph_module, sources)
+        targets = dict(zip(sources, program.graph_signature.input_specs, strict=True))
+        for source, change in listing.changed:
+            spec = targets[source]
+            is_state = spec.kind in (InputKind.PARAMETER, InputKind.BUFFER)
+            if is_state and not spec.target.endswith(_COUNTER):
+                reason = f"it changes {spec.target.removeprefix(PREFIX)}, which only batch norm may"
+                self._conversion.failures.append((change, reason))
+        keys = program.call_spec.out_spec.context
+        return listing, dict(zip(keys, listing.outputs, strict=True))
+
+    def _input(self, name: str) -> Operation:
+        if name not in self._sources:
+            example = self._fields[name]
+            layer = layers.Input(data_field=name, dims=example.shape[1:] or 1)
+            layer.name = self._conversion.unused(name)
+            self._conversion.named.add(layer)
+            tensor = Tensor.of(layer, (1, *example.shape[1:]))
+            tensor = replace(tensor, batch=BatchAxis(0), dtype=example.dtype)
+            self._sources[name] = Operation(given, (tensor,), None)
+        return self._sources[name]
+
+    def _stored(self, program: Any, target: str) -> Operation:
+        """Stand for a tensor of the `state_dict` by its weights, and for any other by its values."""
+        tensor = self._state.get(target.removeprefix(PREFIX))
+        if (parameter := self._parameters.get(id(tensor))) is None:
+            values = (program.constants[target] if tensor is None else tensor).detach()
+            return Operation(given, (Known(values, values),), None)
+        value = replace(Tensor.of(parameter, parameter.shape), dtype=tensor.dtype)
+        return self._sources.setdefault(parameter, Operation(given, (value,), None))
+
+    def _prune(self) -> None:
+        """Drop the layers that a fused layer has replaced, and those that nothing reads."""
+        needed = dict.fromkeys(after_dependencies(self.outputs))
+        for layer in needed:
+            layer.children = [child for child in layer.children if child in needed]
+        self._used = {weights.name for layer in needed for weights in layer.weights}
+
+    def ends(self) -> list[Layer]:
+        """List the outputs, and a frozen layer for each tensor that only the `state_dict` needs."""
+        unused = [p for p in self._parameters.values() if p.name not in self._used]
+        kept = (
+            layers.WeightsLayer(
+                dims=p.shape or 1,
+                weights=Parameter(p.name, p.tensor).weights(),
+                name=self._conversion.unused(p.name),
+                freeze=True,
+            )
+            for p in unused
+        )
+        return [*self.outputs, *kept]
+
+
+def _loss(loss: Any, output: Layer) -> tuple[Any, list[Metric]]:
+    if loss == "mse":
+        responses = layers.Input(data_field="responses", dims=output.shape)
+        return layers.MeanSquaredError(output, responses), []
+    if loss != "cross_entropy":
+        return loss and loss(output), []
+    scores, last = output, output.parents[0]
+    while isinstance(last, layers.Reshape | layers.Dropout):
+        last = last.parents[0]
+    is_by_token = isinstance(last, layers.ChannelwiseFullyConnected)
+    if len(output.shape) > 1 and not (is_by_token and last.shape[-1] == output.shape[-1]):
+        scores = layers.TensorPermute(output, axes=[*range(1, len(output.shape)), 0])
+    labels = layers.Input(data_field="labels", dims=scores.shape[:-1] or 1)
+    metrics = []
+    if len(output.shape) == 1:
+        metrics.append(Metric(layers.CategoricalAccuracy(output, labels) * 100, "accuracy", "%"))
+    return layers.SoftmaxCrossEntropy(scores, labels), metrics

@@ -1,0 +1,97 @@
+"""Exporting a module for any batch size, once as it trains and once as it evaluates."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind
+
+from deuteron.pytorch.sizes import MANY
+
+PREFIX = "module."
+"""What the export puts before the names of the module's parts."""
+
+
+def example_fields(example: Any) -> dict[str, Any]:
+    """Return each field's tensor with `MANY` samples. Other keywords are fixed options."""
+    fields = dict(example) if isinstance(example, Mapping) else {"samples": example}
+    fields = {k: torch.tensor(x) if isinstance(x, np.ndarray) else x for k, x in fields.items()}
+    tensors = {name: x for name, x in fields.items() if isinstance(x, torch.Tensor)}
+    if not tensors:
+        raise TypeError(
+            "the example must be a tensor with a batch axis, or a dict of such tensors by the "
+            f"keywords of forward, not a {type(example).__name__} without any"
+        )
+    counts = {name: len(x) if x.ndim and x.numel() else 0 for name, x in tensors.items()}
+    if len(set(counts.values())) > 1 or 0 in counts.values():
+        shapes = ", ".join(f"{name} has {tuple(x.shape)}" for name, x in tensors.items())
+        raise ValueError(
+            f"each tensor of the example needs the same batch axis first, but {shapes}"
+        )
+    return fields | {k: x.detach()[:1].repeat_interleave(MANY, 0) for k, x in tensors.items()}
+
+
+class _Caller(torch.nn.Module):  # type: ignore[misc]
+    """A module that calls the user's, and returns the tensors of its result as a flat list."""
+
+    def __init__(self, module: Any, fields: dict[str, Any], by_keyword: bool) -> None:
+        super().__init__()
+        self.module, self._by_keyword = module, by_keyword
+        self._options = {k: x for k, x in fields.items() if not isinstance(x, torch.Tensor)}
+
+    def forward(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        if self._by_keyword:
+            return dict(_named_tensors(self.module(**tensors, **self._options), "output"))
+        return dict(_named_tensors(self.module(tensors["samples"]), "output"))
+
+
+def _named_tensors(result: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(result, torch.Tensor):
+        yield name, result
+    elif isinstance(result, Mapping | list | tuple):
+        keys = result if isinstance(result, Mapping) else getattr(result, "_fields", None)
+        values = result.values() if isinstance(result, Mapping) else result
+        for key, value in zip(keys or range(len(result)), values, strict=True):
+            yield from _named_tensors(value, f"{name}.{key}")
+
+
+def exported(module: Any, fields: dict[str, Any], by_keyword: bool) -> tuple[Any, Any]:
+    """Export both modes. Parts that are in `eval()` within a training module stay so."""
+    caller, modes = _Caller(module, fields, by_keyword), {m: m.training for m in module.modules()}
+    try:
+        if not module.training:
+            module.train()
+        training = _export(caller, fields)
+        module.eval()
+        return training, _export(caller, fields)
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def _export(caller: Any, fields: dict[str, Any]) -> Any:
+    tensors = {name: x for name, x in fields.items() if isinstance(x, torch.Tensor)}
+    shapes = {name: {0: torch.export.Dim.AUTO} for name in tensors}
+    try:
+        with warnings.catch_warnings(), torch.enable_grad():
+            warnings.simplefilter("ignore")  # PyTorch warns of its own recurrent layers
+            program = torch.export.export(caller, (tensors,), dynamic_shapes=(shapes,))
+    except Exception as error:
+        raise ValueError(
+            f"torch.export cannot trace the module: {str(error).strip().splitlines()[0]}. Check "
+            "that the module runs on the example, and that it never branches on a tensor's values"
+        ) from error
+    inputs = zip(program.graph_signature.input_specs, program.graph.nodes, strict=False)
+    counts = [n.meta["val"].shape[0] for spec, n in inputs if spec.kind is InputKind.USER_INPUT]
+    for count in counts:
+        bounds = program.range_constraints.get(getattr(getattr(count, "node", None), "expr", None))
+        if bounds is None or bounds.lower > 2 or bounds.upper < 2**15:
+            raise ValueError(
+                "the module works for some batch sizes only, or the example has no batch axis "
+                "first; take the batch size from x.shape[0] or -1, and never branch on it"
+            )
+    return program

@@ -121,7 +121,7 @@ def _epsilon_under(root: Any, x: Tensor, name: str) -> float | None:
 
 
 def _recognised(a: Any, b: Any, root: str) -> Tensor | None:
-    """Fuse a·b, or a/b, if it ends an RMS norm, scales one, or is x·σ(x)."""
+    """Fuse a·b, or a/b, if it ends an RMS norm, scales one, or is SiLU or a gate."""
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         return None
     if (epsilon := _epsilon_under(b, a, root)) is not None:
@@ -132,6 +132,8 @@ def _recognised(a: Any, b: Any, root: str) -> Tensor | None:
         return None
     if (given := _made_by(a, "written rms norm")) and b.shape == a.shape[-1:]:
         return _normalized(layers.RMSNorm, given[0], b.shape, given[1], scale=b)
+    if gate := _made_by(a, "silu"):
+        return entrywise(layers.Swiglu, *gate, b)
     return entrywise(layers.Silu, a) if any(map(a.is_same, _made_by(b, "sigmoid"))) else None
 
 

@@ -89,6 +89,8 @@ nav:
       - layers.md
       - distconv.md
       - transformers.md
+      - pytorch.md
+      - onnx.md
       - lbann.md
       - operators.md
       - kernels.md

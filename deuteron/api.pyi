@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 import layers
 import operators as ops
 from deuteron import optimizers
+from deuteron.data.images.folders import ImageFolder
 from deuteron.engine.state import TrainingState
 from deuteron.experiment import evaluate, run
 from deuteron.loading import load
@@ -85,6 +86,7 @@ __all__ = [
     "CallbackDumpOutputs",
     "CallbackDumpWeights",
     "CallbackEarlyStopping",
+    "CallbackLambdaLearningRate",
     "CallbackLinearGrowthLearningRate",
     "CallbackLoadModel",
     "CallbackPolyLearningRate",
@@ -95,6 +97,7 @@ __all__ = [
     "CallbackSetLearningRate",
     "CallbackSetWeightsValue",
     "CallbackStepLearningRate",
+    "CallbackTensorBoard",
     "CallbackTimeline",
     "CallbackTimer",
     "CategoricalAccuracy",
@@ -155,6 +158,7 @@ __all__ = [
     "HypergradientAdam",
     "Identity",
     "IdentityZero",
+    "ImageFolder",
     "InTopK",
     "Initializer",
     "Input",
@@ -269,6 +273,7 @@ __all__ = [
     "Variance",
     "WeightedSum",
     "Weights",
+    "WeightsGroup",
     "WeightsLayer",
     "evaluate",
     "load",
@@ -291,7 +296,9 @@ class Acosh(layers.OperatorLayer):
 
 class AdaGrad(optimizers.AdaGrad):
     """Gradient descent with a rate for each entry: c ← c + g², then w ← w − η·g / (√c + ε)."""
-    def __init__(self, learn_rate: float | None = 0.01, eps: float | None = 1e-08) -> None: ...
+    def __init__(
+        self, learn_rate: float | None = 0.01, eps: float | None = 1e-08, groups: Any = ...
+    ) -> None: ...
 
 class Adam(optimizers.Adam):
     """LBANN's Adam, with decoupled weight decay λ."""
@@ -302,6 +309,7 @@ class Adam(optimizers.Adam):
         beta2: float | None = 0.999,
         eps: float | None = 1e-08,
         adamw_weight_decay: float | None = 0.0,
+        groups: Any = ...,
     ) -> None: ...
 
 class AdamW(optimizers.AdamW):
@@ -313,6 +321,7 @@ class AdamW(optimizers.AdamW):
         beta2: float | None = 0.999,
         eps: float | None = 1e-08,
         weight_decay: float | None = 0.01,
+        groups: Any = ...,
     ) -> None: ...
 
 class Add(layers.OperatorLayer):
@@ -543,6 +552,15 @@ class CallbackEarlyStopping(callbacks.CallbackEarlyStopping):
         mode: Literal["auto", "min", "max"] | None = "auto",
     ) -> None: ...
 
+class CallbackLambdaLearningRate(callbacks.CallbackLambdaLearningRate):
+    """Multiplies the optimizer's rate by `function(t)`, as PyTorch's LambdaLR does."""
+    def __init__(
+        self,
+        by: Literal["step", "epoch", "progress"] | None = "step",
+        weights: str | PathLike[str] | Iterable[str | PathLike[str]] | None = (),
+        function: Any = ...,
+    ) -> None: ...
+
 class CallbackLinearGrowthLearningRate(callbacks.CallbackLinearGrowthLearningRate):
     """After `delay` epochs, takes the optimizer's rate in a line to `target` in `num_epochs`."""
     def __init__(
@@ -628,6 +646,12 @@ class CallbackStepLearningRate(callbacks.CallbackStepLearningRate):
         weights: str | PathLike[str] | Iterable[str | PathLike[str]] | None = (),
         step: int | None = None,
         amt: float | None = None,
+    ) -> None: ...
+
+class CallbackTensorBoard(callbacks.CallbackTensorBoard):
+    """Writes the objectives, the metrics and the learning rate into `directory`, on one rank."""
+    def __init__(
+        self, directory: str | PathLike[str] | None = "runs", batch_interval: int | None = 10
     ) -> None: ...
 
 class CallbackTimeline(callbacks.CallbackTimeline):
@@ -1003,6 +1027,7 @@ class HypergradientAdam(optimizers.HypergradientAdam):
         beta1: float | None = 0.9,
         beta2: float | None = 0.999,
         eps: float | None = 1e-08,
+        groups: Any = ...,
     ) -> None: ...
 
 class Identity(layers.Identity):
@@ -1208,7 +1233,7 @@ class Negative(layers.OperatorLayer):
 
 class NoOptimizer(optimizers.NoOptimizer):
     """The optimizer of weights that stay fixed. They get no gradient."""
-    def __init__(self, learn_rate: float | None = 0.0) -> None: ...
+    def __init__(self, learn_rate: float | None = 0.0, groups: Any = ...) -> None: ...
 
 class NormalInitializer(layers.NormalInitializer):
     """Normally distributed values. As in LBANN, two zeros mean the standard distribution."""
@@ -1296,6 +1321,7 @@ class RMSprop(optimizers.RMSprop):
         learn_rate: float | None = 0.01,
         decay_rate: float | None = 0.99,
         eps: float | None = 1e-08,
+        groups: Any = ...,
     ) -> None: ...
 
 class Reciprocal(layers.OperatorLayer):
@@ -1358,6 +1384,8 @@ class SGD(optimizers.SGD):
         learn_rate: float | None = 0.0,
         momentum: float | None = 0.0,
         nesterov: bool | None = False,
+        weight_decay: float | None = 0.0,
+        groups: Any = ...,
     ) -> None: ...
 
 class SafeDivide(layers.OperatorLayer):
@@ -1632,6 +1660,15 @@ class WeightedSum(layers.WeightedSum):
         *inputs: _Layers,
         scaling_factors: float | Iterable[float] | None = None,
         **options: Unpack[_LayerOptions],
+    ) -> None: ...
+
+class WeightsGroup(optimizers.WeightsGroup):
+    """Some `weights` with a rate or a decay of their own, among an optimizer's `groups`."""
+    def __init__(
+        self,
+        weights: Any | Iterable[Any] | None = None,
+        learn_rate: float | None = None,
+        weight_decay: float | None = None,
     ) -> None: ...
 
 class WeightsLayer(layers.WeightsLayer):

@@ -57,15 +57,25 @@ def text() -> str:
 
 
 def _class(name: str, kind: type[Declared]) -> str:
-    own = [p for p in inspect.signature(kind).parameters if p in kind.arguments]
-    parameters = [_parameter(kind.arguments[p]) for p in own]
+    given = inspect.signature(kind).parameters.values()
+    parameters = [_parameter(kind.arguments[p.name]) for p in given if p.name in kind.arguments]
     if issubclass(kind, api.Layer):
         parameters = ["*inputs: _Layers", *parameters, "**options: Unpack[_LayerOptions]"]
+    else:  # such as an optimizer's groups
+        others = [p for p in given if p.name not in kind.arguments]
+        first = [
+            f"{p.name}: Any"
+            for p in others
+            if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty
+        ]
+        last = [f"{p.name}: Any = ..." for p in others if p.default is not p.empty]
+        parameters = [*first, *parameters, *last]
     if issubclass(kind, api.OperatorLayer):
         base = "layers.OperatorLayer"
     else:
         homes = {api.Optimizer: "optimizers", api.Callback: "callbacks"}
         base = next((home for k, home in homes.items() if issubclass(kind, k)), "layers")
+        base = "optimizers" if kind.__module__.startswith("deuteron.optimizers") else base
         base += f".{name}"
     summary = (inspect.getdoc(kind) or "").partition("\n")[0]
     return (

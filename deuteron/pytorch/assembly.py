@@ -31,7 +31,8 @@ def imported(
 ) -> Model:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, not {module!r}")
-    if isinstance(loss, torch.nn.Module) or not (loss is None or loss in _LOSSES or callable(loss)):
+    is_ours = callable(loss) and not getattr(loss, "__module__", "").startswith("torch.")
+    if not (loss is None or loss in _LOSSES or is_ours):
         raise ValueError(f"{unknown('loss', loss, _LOSSES)}, or pass a function of a layer")
     module = getattr(module, "_orig_mod", module)  # within torch.compile's wrapper
     fields, flat = example_fields(example), set[str]()
@@ -44,6 +45,9 @@ def imported(
             flat.add(conflict.args[0])
     objective, metrics = _loss(loss, graph.outputs[0])
     model = Model(1, graph.ends(), objective_function=objective, metrics=metrics)
+    if whole := {k: str(x.dtype)[6:] for k, x in graph.fields.items() if not x.is_floating_point()}:
+        model.data_info["field_dtypes"] = whole  # for an export to take the same
+    model.data_info["outputs"] = ["output"]
     if graph.tied:
         model.data_info["tied"] = graph.tied
     return model
@@ -65,7 +69,7 @@ class _Graph:
                     id(tensor), Parameter(name, tensor, name in flat)
                 )
                 self.tied |= {name: first.name} if first.name != name else {}
-        self._fields = {name: x for name, x in fields.items() if torch.is_tensor(x)}
+        self.fields = {name: x for name, x in fields.items() if torch.is_tensor(x)}
         (training, results), (evaluation, others) = map(self._listed, programs)
         join = merged(training, evaluation)
         if not others:
@@ -73,7 +77,7 @@ class _Graph:
         main = "output.logits" if "output.logits" in others else next(iter(others))
         if main not in results:  # such as the first of a tuple, in training alone
             results[main] = results.pop(next(iter(results)))
-        ends = {}
+        ends: dict[str, Any] = {}
         for name in dict.fromkeys([main, *others, *results]):
             call = results.get(name) or others[name]
             ends[name] = conversion.result(join(call, others.get(name, call)))
@@ -86,7 +90,7 @@ class _Graph:
         self._prune()
 
     def _listed(self, program: Any) -> tuple[Listing, dict[str, Operation]]:
-        names = iter(self._fields)
+        names = iter(self.fields)
         sources = [
             self._input(next(names))
             if spec.kind is InputKind.USER_INPUT
@@ -106,7 +110,7 @@ class _Graph:
 
     def _input(self, name: str) -> Operation:
         if name not in self._sources:
-            example = self._fields[name]
+            example = self.fields[name]
             layer = layers.Input(data_field=name, dims=example.shape[1:] or 1)
             layer.name = self._conversion.unused(name)
             self._conversion.named.add(layer)
@@ -116,7 +120,7 @@ class _Graph:
         return self._sources[name]
 
     def _stored(self, program: Any, target: str) -> Operation:
-        """Stand for a tensor of the `state_dict` by its weights, and for any other by its values."""
+        """Stand for a tensor of the `state_dict` by weights, and for any other by its values."""
         tensor = self._state.get(target.removeprefix(PREFIX))
         if (parameter := self._parameters.get(id(tensor))) is None:
             values = (program.constants[target] if tensor is None else tensor).detach()

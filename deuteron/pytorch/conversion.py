@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,10 +36,9 @@ from deuteron.pytorch.sizes import (
     shape_at,
     value_at,
 )
-from deuteron.pytorch.tensors import Origin, Tensor, from_known
+from deuteron.pytorch.tensors import Origin, Tensor, from_known, known_dims
 from deuteron.pytorch.tracing import PREFIX
 from layers import Layer
-from layers.arrays.shapes import dims_of
 from layers.graph import after_dependencies
 from layers.naming import as_list
 
@@ -78,7 +78,7 @@ class Conversion:
                 raise Unsupported("a result depends on neither the input nor the weights")
             if tensor.batch and tensor.shape[tensor.batch.axis] > 1 and tensor.batch.axis:
                 raise MixesSamples
-            layer = tensor.layer()
+            layer: Layer = tensor.layer()
         except Unsupported as reason:
             self.failures.append((call, str(reason)))
             return None
@@ -160,7 +160,7 @@ class Conversion:
             return a if all(torch.equal(a.at(n), b.at(n)) for n in BATCHES) else None
         results = []
         for n in BATCHES if any(x.one is not x.many for x in found(Known, both)) else BATCHES[:1]:
-            args, kwargs = mapped(Known, lambda x, n=n: x.at(n), both)
+            args, kwargs = mapped(Known, partial(Known.at, batch_size=n), both)
             results.append(call.run(*args, **kwargs))
         one, many = results[0], results[-1]
         return list(map(Known, one, many)) if isinstance(one, list | tuple) else Known(one, many)
@@ -214,8 +214,14 @@ class Conversion:
             return define(*args, **kwargs)
 
         try:
-            with fakes[0].fake_mode, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-                graph = make_fx(body, pre_dispatch=True)(*(torch.empty_like(x) for x in fakes))
+            with (
+                fakes[0].fake_mode as mode,
+                mode.shape_env.suppress_guards(),  # or it could fix the batch size of the export
+                torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+            ):
+                # Before dispatch, a dropout within is still one that knows of the modes.
+                trace = make_fx(body, pre_dispatch=call.mode_flag() is not None)
+                graph = trace(*(torch.empty_like(x) for x in fakes))
         except (RuntimeError, AssertionError, TypeError):
             raise unknown from None
         sources = [Operation(given, (self._values[x],), None) for x in inputs]
@@ -257,17 +263,17 @@ def _placed(result: Any, fake: Any, inputs: list[Tensor], origin: Origin) -> Ten
     shape, places = shape_at(fake), batch_axes(fake)
     if fake.is_complex():
         raise Unsupported("layers have no complex numbers; use their real and imaginary parts")
+    batched = [(x, x.batch) for x in inputs if x.batch and not x.known]
+    if batched and not places:
+        raise MixesSamples
     if not isinstance(result, Tensor | Layer):
         raise TypeError(f"the converter of {origin.name} must return a layer, not {result!r}")
-    tensor = result if isinstance(result, Tensor) else Tensor.of(result, dims_of(result))
+    tensor = result if isinstance(result, Tensor) else Tensor.of(result, known_dims(result))
     if tensor.size != math.prod(shape):
         raise ValueError(
             f"the converter of {origin.name} gave a sample the shape {tensor.shape}, where a batch "
             f"of one has {shape}"
         )
-    batched = [(x, x.batch) for x in inputs if x.batch and not x.known]
-    if batched and not places:
-        raise MixesSamples
     if tensor.batch and tensor not in inputs:
         places = [tensor.batch]
     elif len(places) > 1 and batched:  # the batch shares its axis, in the order that it did before

@@ -6,6 +6,7 @@ import difflib
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -113,7 +114,7 @@ class Listing:
         self.changed = [(a, b) for a, b in self._bases.values() if a.target is given and a is not b]
 
     def _inline(self, graph: Any, inputs: Sequence[Any], has_gradient: bool) -> Any:
-        values, unread = {}, iter(inputs)
+        values, unread = dict[Any, Any](), iter(inputs)
         for node in graph.graph.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             fake, name = node.meta.get("val"), getattr(node.target, "__name__", "")
@@ -194,7 +195,7 @@ def _memory(fake: Any) -> int:
 
 def _geometry(fake: Any) -> Known:
     geometry = list(fake.shape), list(fake.stride()), fake.storage_offset()
-    return Known(*(mapped(SYMBOLS, lambda x, n=n: value_at(x, n), geometry) for n in BATCHES))
+    return Known(*(mapped(SYMBOLS, partial(value_at, batch_size=n), geometry) for n in BATCHES))
 
 
 def _by_schema(target: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -211,11 +212,11 @@ def merged(training: Listing, evaluation: Listing) -> Callable[[Operation, Opera
     Where a joint call reads different values in the two modes, it reads a `switch` between them.
     So the result is right however the calls are paired, and pairing more only saves work.
     """
-    keys = ([_key(call) for call in side.operations] for side in (training, evaluation))
-    twins = {
+    ours, theirs = ([_key(call) for call in side.operations] for side in (training, evaluation))
+    twins: dict[Operation, Operation] = {
         evaluation.operations[j + k]: training.operations[i + k]
         for i, j, count in difflib.SequenceMatcher(
-            None, *keys, autojunk=False
+            None, ours, theirs, autojunk=False
         ).get_matching_blocks()
         for k in range(count)
     }
@@ -240,9 +241,7 @@ def merged(training: Listing, evaluation: Listing) -> Callable[[Operation, Opera
             call.args, call.kwargs = both
         else:
             joined = iter(list(map(join, twin.inputs(), call.inputs())))
-            both = mapped(
-                Operation, lambda _, joined=joined: next(joined), (twin.args, twin.kwargs)
-            )
+            both = mapped(Operation, partial(next, joined), (twin.args, twin.kwargs))
             (twin.args, twin.kwargs), twin.in_evaluation_too = both, call.in_evaluation_too
     return join
 

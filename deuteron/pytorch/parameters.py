@@ -55,7 +55,8 @@ class Parameter:
 
     def __init__(self, name: str, tensor: Any, is_flat: bool = False) -> None:
         self.name, self.shape, self.is_flat = name, tuple(tensor.shape), is_flat
-        self.tensor, self.storage = tensor, None
+        self.tensor = tensor
+        self.storage: Storage | None = None
 
     @cached_property
     def _weights(self) -> Weights:
@@ -65,7 +66,7 @@ class Parameter:
     def weights(self, storage: Storage = "flat") -> Weights:
         if self.storage not in (None, storage):
             raise StoredTwoWays(self.name)
-        self.storage: Storage | None = storage
+        self.storage = storage
         return self._weights
 
     @cached_property

@@ -79,7 +79,7 @@ def shape_at(fake: Any, batch_size: int = 1) -> Dims:
 
 
 def batch_axes(fake: Any) -> list[BatchAxis]:
-    """List the places that the batch may have in a tensor of this shape. None does if it is fixed."""
+    """List the places that the batch may have in a tensor. One of a fixed shape has none."""
     one, many = shape_at(fake), shape_at(fake, MANY)
     axes = [k for k in range(len(one)) if one[k] != many[k]]
     if len(axes) > 1 or any(many[k] != MANY * one[k] for k in axes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -177,11 +177,16 @@ def _long_axes(shape: Sequence[int]) -> list[int]:
     return [k for k, n in enumerate(shape) if n > 1]
 
 
+def known_dims(layer: Layer) -> Dims:
+    """Return `layer.shape`, without looking for edits."""
+    return cast(Dims, dims_of(layer))
+
+
 def with_dims(layer: Layer, dims: Iterable[int]) -> Layer:
     dims = tuple(dims) or (1,)
-    if type(layer) is layers.Reshape and dims_of(layer) != dims:
+    if type(layer) is layers.Reshape and known_dims(layer) != dims:
         layer = layer.parents[0]
-    return layer if dims_of(layer) == dims else layers.Reshape(layer, dims=dims)
+    return layer if known_dims(layer) == dims else layers.Reshape(layer, dims=dims)
 
 
 def from_known(known: Known, places: Sequence[BatchAxis]) -> Tensor:
@@ -189,7 +194,7 @@ def from_known(known: Known, places: Sequence[BatchAxis]) -> Tensor:
     if known.one.is_complex():
         raise Unsupported("layers have no complex numbers; use their real and imaginary parts")
     tensor = Tensor.of(None, known.one.shape)
-    for place in places or [None]:
+    for place in places or (None,):
         samples = place.by_sample(known.many) if place and known.one.numel() else known.many
         if torch.allclose(samples.double(), known.one.double(), 0, 0, equal_nan=True):
             tensor = Tensor.constant(known.one.double().numpy())
@@ -211,7 +216,7 @@ def entrywise(function: Callable[..., Any], *operands: Any) -> Tensor:
     is_alike = isinstance(first.source, Layer) and all(x.shape == full for x in compact.values())
 
     def layer(x: Tensor) -> Layer:
-        dims: Any = dims_of(first.source) if is_alike else [x.shape[k] for k in long] or [1]
+        dims: Any = known_dims(first.source) if is_alike else [x.shape[k] for k in long] or [1]
         return (x if x.is_contiguous and long == sorted(long) else x.permuted(order)).layer(*dims)
 
     given = (layer(compact[x]) if x in varying else getattr(x, "number", x) for x in operands)

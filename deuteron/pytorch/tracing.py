@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,22 +78,31 @@ def exported(module: Any, fields: dict[str, Any], by_keyword: bool) -> tuple[Any
 def _export(caller: Any, fields: dict[str, Any]) -> Any:
     tensors = {name: x for name, x in fields.items() if isinstance(x, torch.Tensor)}
     shapes = {name: {0: torch.export.Dim.AUTO} for name in tensors}
-    try:
-        with warnings.catch_warnings(), torch.enable_grad():
-            warnings.simplefilter("ignore")  # PyTorch warns of its own recurrent layers
-            program = torch.export.export(caller, (tensors,), dynamic_shapes=(shapes,))
-    except Exception as error:
+    with warnings.catch_warnings(), torch.enable_grad():
+        warnings.simplefilter("ignore")  # PyTorch warns of its own recurrent layers
+        export = partial(torch.export.export, caller, (tensors,), dynamic_shapes=(shapes,))
+        try:
+            program = export()
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise ValueError(
+                f"torch.export cannot trace the module: {cause}. Check that the example has a "
+                "batch axis first, and that the module runs on it and never branches on values"
+            ) from error
+        if not _takes_any_batch(program):
+            with contextlib.suppress(Exception):
+                program = export(strict=True)  # which is slower, but can follow len(x)
+    if not _takes_any_batch(program):
         raise ValueError(
-            f"torch.export cannot trace the module: {str(error).strip().splitlines()[0]}. Check "
-            "that the module runs on the example, and that it never branches on a tensor's values"
-        ) from error
+            "the module works for some batch sizes only, or the example has no batch axis first; "
+            "take the batch size from x.shape[0] or -1, and never branch or loop on it"
+        )
+    return program
+
+
+def _takes_any_batch(program: Any) -> bool:
     inputs = zip(program.graph_signature.input_specs, program.graph.nodes, strict=False)
     counts = [n.meta["val"].shape[0] for spec, n in inputs if spec.kind is InputKind.USER_INPUT]
-    for count in counts:
-        bounds = program.range_constraints.get(getattr(getattr(count, "node", None), "expr", None))
-        if bounds is None or bounds.lower > 2 or bounds.upper < 2**15:
-            raise ValueError(
-                "the module works for some batch sizes only, or the example has no batch axis "
-                "first; take the batch size from x.shape[0] or -1, and never branch on it"
-            )
-    return program
+    symbols = (count.node.expr if isinstance(count, torch.SymInt) else count for count in counts)
+    ranges = map(program.range_constraints.get, symbols)
+    return all(r is not None and r.lower <= 2 and r.upper >= 2**15 for r in ranges)

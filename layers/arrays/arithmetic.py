@@ -95,6 +95,10 @@ class Arithmetic(Declared, Unbound):
         return dims
 
     @Derived
+    def ndim(self) -> int:
+        return len(Arithmetic.shape.compute(self))
+
+    @Derived
     def T(self) -> Any:
         return Arithmetic.transpose(self)
 
@@ -117,6 +121,17 @@ class Arithmetic(Declared, Unbound):
     def __ne__(self, other: object) -> Any:
         return _equality("NotEqual", self, other, self is not other)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Layer:
+        if (method := METHODS.get(function.__name__)) is None or args[0] is not self:
+            raise TypeError(
+                f"numpy.{function.__name__} does not take layers; use a layer, such as "
+                "Concatenation, Select or Clamp"
+            )
+        return method(*args, **kwargs)
+
+    def __pos__(self) -> Layer:
+        return self
+
     def __neg__(self) -> Layer:
         return made("Negative", self)
 
@@ -135,6 +150,8 @@ class Arithmetic(Declared, Unbound):
     def __getitem__(self, key: Any) -> Layer:
         """Take integers, slices, `None` and `...`, or else one list of indices among slices."""
         parts = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, list | np.ndarray) for part in parts) and parts[0] is ...:
+            parts = (slice(None),) * (Arithmetic.ndim.compute(self) - len(parts) + 1) + parts[1:]
         lists = [k for k, part in enumerate(parts) if isinstance(part, list | np.ndarray)]
         if len(lists) == 1 and all(isinstance(x, slice | list | np.ndarray) for x in parts):
             rest = [slice(None) if k in lists else part for k, part in enumerate(parts)]
@@ -149,9 +166,13 @@ class Arithmetic(Declared, Unbound):
         return made("Reshape", self, dims=dims)
 
     @shared_name
+    def flatten(self) -> Layer:
+        return made("Reshape", self, dims=-1)
+
+    @shared_name
     def transpose(self, *axes: int | Iterable[int]) -> Layer:
         """Reorder the axes as `numpy.transpose` does: name them all, or none to reverse them."""
-        order = _flat(axes) or range(len(Arithmetic.shape.compute(self)))[::-1]
+        order = _flat(axes) or range(Arithmetic.ndim.compute(self))[::-1]
         return made("TensorPermute", self, axes=[k + len(order) * (k < 0) for k in order])
 
     @shared_name
@@ -261,14 +282,12 @@ def _flat(values: Iterable[Any]) -> list[Any]:
 
 
 def _reduced(x: Arithmetic, mode: str, axis: Axes, keepdims: bool) -> Layer:
-    if axis is not None:
-        return made("MultiDimReduction", x, axes=axis, mode=mode, keepdims=keepdims)
-    if mode in ("sum", "mean"):
-        y = made("Reduction", x, mode=mode)
-    else:
-        y = made("MultiDimReduction", made("Reshape", x, dims=-1), axes=0, mode=mode)
-    count = len(_dims(x) or [1]) if keepdims else 1
-    return made("Reshape", y, dims=[1] * count) if count > 1 else y
+    if axis is None and not keepdims and mode in ("sum", "mean"):
+        return made("Reduction", x, mode=mode)
+    if axis is None and not keepdims:
+        x, axis = Arithmetic.flatten(x), 0
+    axes = as_list(range(Arithmetic.ndim.compute(x)) if axis is None else axis)
+    return made("MultiDimReduction", x, axes=axes, mode=mode, keepdims=keepdims) if axes else x
 
 
 def _product(a: Operand, b: Operand) -> Layer:

@@ -36,7 +36,7 @@ class MatMul(TensorLayer):
         raise ValueError(
             f"it cannot multiply {list(a)}{'ᵀ' * self.transpose_a} by "
             f"{list(b)}{'ᵀ' * self.transpose_b}; they must be [m, k] and [k, n], behind the same "
-            "leading dims"
+            "leading dims. `@` also takes vectors, and broadcasts, if the Inputs have dims="
         )
 
     def split_dims(self) -> Dims:

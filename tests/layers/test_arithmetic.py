@@ -30,12 +30,13 @@ ANY_DIMS = [
     "a[..., 1::2][:, ::-2] * b[0, 0]",
     "a.reshape(6, -1).transpose(1, 0).reshape((4, 2, 3)).transpose((2, 0, -2))",
     "a - a.mean(axis=-1, keepdims=True) + a.sum(0) + a.max((0, 2), keepdims=True) - a.min(1)[0]",
-    "a * a.sum() + a.mean() - b.max() + b.min(keepdims=True)",
+    "a * a.sum() + a.mean() - b.max() + np.min(+b) + b.sum(()) + np.mean(a.flatten(), axis=0)",
     "a @ a.transpose(0, 2, 1)",
 ]
 KNOWN_DIMS = [
     "a.T @ ROW[:2]",
     "b.T @ a",
+    "a[..., [1, 3]] * a.max(keepdims=True) * a.ndim",
     "b[:, 0] @ a + ROW @ a[0, 0]",
     "np.ones((5, 1, 2, 3)) @ a",
     "a[:, [2, 0, 0, -1]] + a[:1, :1, np.array([3, 2, 1, 0])]",
@@ -111,6 +112,7 @@ def sample(*dims):
         ("x + 'a'", TypeError, "real numbers"),
         ("max(x, 0)", TypeError, "no values yet"),
         ("0 < x < 1", TypeError, "no values yet"),
+        ("np.where(x > 0, x, 0)", TypeError, "numpy.where does not take layers"),
         ("list(x)", TypeError, "not iterable"),
     ],
 )

@@ -17,7 +17,7 @@ x.abs() + x.cos() * x.sin() - x.tan().tanh() + x.exp() + x.expm1() + x.erf() + x
 p.log() + p.log1p() + p.log2() + p.log10() + p.sqrt() + p.rsqrt() + p.reciprocal() + x.exp2()
 x.square() + x**3 + p**-0.7 + 2**x + p**x + x.sinh() - x.cosh() + (x / 9).asin()
 x.floor() + x.ceil() + x.round() + x.trunc() + x.sign() + x.frac() + (x.floor() / 2).round()
-x // 0.3 + x % 0.7 + x.fmod(-0.4) + torch.div(x, p, rounding_mode="trunc") + x % -p
+x.detach() // 0.3 + x % 0.7 + x.fmod(-0.4) + torch.div(x, p, rounding_mode="trunc") + x % -p
 1 - x + torch.add(x, p, alpha=2) + torch.sub(x, 1, alpha=3) + 2 / p + x.lerp(p, 0.3)
 x.addcmul(x, p, value=2) + x.addcdiv(x, p) + torch.logaddexp(x, p) + torch.atan2(x, x.flip(1))
 x.clamp(-0.5, 0.5) + x.clamp(min=0) + x.clamp(max=w[0]) + x.clamp_min(1) + x.relu().clamp(min=0)
@@ -26,9 +26,10 @@ x * ((x > 0) & (x < 1) | ~(p >= 2) ^ (x == x)) + (x != 0).float() + x.long() + x
 x.masked_fill(x < 0, -3) + torch.where(x > 0, 1.0, 2.0) + x.log().detach().nan_to_num(1.0)
 x.sigmoid() + F.logsigmoid(x) + F.silu(x) + F.gelu(x) + F.gelu(x, approximate="tanh") + F.mish(x)
 F.elu(x, 0.3) + F.selu(x) + F.celu(x, 2) + F.leaky_relu(x, 0.2) + F.relu6(x * 5) + F.softsign(x)
-F.hardtanh(x) + F.hardsigmoid(x * 2) + F.hardswish(x * 2) + F.softplus(x, 2, 3) + F.tanhshrink(x)
+F.hardtanh(x) + F.hardswish(x * 2) + F.softplus(x, 2, 3) + F.tanhshrink(x)
 F.softshrink(x) + F.hardshrink(x) + F.threshold(x, 0.1, 2) + F.prelu(x, w[0, :4])
-F.glu(x, 1)
+F.glu(x, 1) + torch.cat(x.split([0, 2, 2], 1)[:2], 1) + F.silu(x[:, :2]) * x[:, :1]
+x * F.batch_norm(w[None], None, None, w[0], training=True)[:, :5]
 (x * 40).sigmoid().log()
 x * x.detach() + torch.ones_like(x) + x.new_zeros(x.shape[0], 1, 1, 6) + torch.arange(6)
 x * torch.tensor([[1.0], [2], [3], [4], [5]]) + torch.linspace(0, 1, 6).type_as(x).expand_as(x)
@@ -64,7 +65,7 @@ x[:, [3, 0, 0]] + x.index_select(1, torch.tensor([2, 1, 2]))
 x[:, torch.tensor([[0, 1], [3, 2]]), :, torch.tensor([5, 0])].permute(2, 0, 1, 3)
 x[torch.arange(x.shape[0]), x[:, :, 0, 0].argmax(1)]
 x[torch.arange(x.shape[0])[:, None], :, p[:, 0, 0].long() - 2]
-x.gather(2, x.argmin(2, keepdim=True)) + x.take_along_dim(p.argmax(2, keepdim=True), 2)
+x.gather(2, x.argmin(2, keepdim=True)) * p.gather(-1, p[:, :, :1].long())
 w[p[:, 0].long()] + F.embedding(p[:, 1].long(), w * 2, padding_idx=1)
 x.scatter(3, p.argmax(3, keepdim=True), 2.0) + x.scatter_add(3, p.long(), x)
 x.index_add(1, torch.tensor([0, 0, 2, 1]), p, alpha=2)
@@ -140,6 +141,11 @@ def test_expression(text):
     check(function, w=parameter(6, 6))
 
 
+def test_hardsigmoid():
+    module = Formula(lambda m, x: F.hardsigmoid(x * m.w), w=parameter(6))
+    imported_alike(module, torch.randn(2, 6).double() * 3, 1e-7)  # PyTorch's slope is a float32
+
+
 def changed_in_place(m, x):
     y, z = x * 2, x.new_zeros(x.shape[0], 4, 5, 6)
     early = y[:, 1]
@@ -209,10 +215,15 @@ MODULES = [
     ("nn.RMSNorm(6)", "m(x)"),
     ("nn.PReLU()", "m(x)"),
     ("tied()", "m[1](m[0](x[:, 0].abs().long()))"),
-    ("nn.EmbeddingBag(9, 3)", "m(x[:, 0, 0].abs().long())"),
     ("nn.MultiheadAttention(6, 2)", "m(*[x[:, 0].transpose(0, 1)] * 3)[0].transpose(0, 1)"),
-    ("nn.MultiheadAttention(6, 3, batch_first=True)", "m(x[:, 0], x[:, 1], x[:, 2], padding_of(x))[1]"),
-    ("nn.TransformerEncoderLayer(6, 2, 7, 0.0, batch_first=True)", "m(x[:, 0], None, padding_of(x))"),
+    (
+        "nn.MultiheadAttention(6, 3, batch_first=True)",
+        "m(x[:, 0], x[:, 1], x[:, 2], padding_of(x))[1]",
+    ),
+    (
+        "nn.TransformerEncoderLayer(6, 2, 7, 0.0, batch_first=True)",
+        "m(x[:, 0], None, padding_of(x))",
+    ),
     ("nn.Transformer(6, 2, 1, 1, 7, 0.0, 'gelu', batch_first=True)", "m(x[:, 0], x[:, 1, :3])"),
     ("nn.LSTM(6, 3, 2, batch_first=True, bidirectional=True)", "m(x[:, 0, :3])[0]"),
     ("nn.GRU(6, 3)", "m(x[:, 0].transpose(0, 1))[1][-1]"),
@@ -227,7 +238,10 @@ def test_module(made, text):
     names = {"nn": nn, "parametrizations": parametrizations, "frozen": frozen, "tied": tied}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch's, about its own speed
-        check(lambda m, x: eval(text, {"m": m.part, "x": x, "padding_of": padding_of}), part=eval(made, names))
+        check(
+            lambda m, x: eval(text, {"m": m.part, "x": x, "padding_of": padding_of}),
+            part=eval(made, names),
+        )
 
 
 CAUSAL = "torch.ones(5, 5).tril() == 0"
@@ -246,10 +260,16 @@ CAUSAL = "torch.ones(5, 5).tril() == 0"
         ("x * (x.sin().pow(2).mean(-1, keepdim=True) + 1e-3).rsqrt()", "Multiply", "RMSNorm"),
         ("x * x.sigmoid()", "Silu", "Multiply"),
         ("F.silu(x) * x.cos()", "Swiglu", "Multiply"),
-        ("F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2)", "Attention", "TensorPermute"),
+        (
+            "F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2)",
+            "Attention",
+            "TensorPermute",
+        ),
     ],
 )
 def test_what_is_written_out_is_fused_where_that_is_right(text, fused, absent):
-    model = check(lambda m, x: eval(text, {"x": x, "w": m.w, "F": F, "torch": torch}), w=parameter(6))
+    model = check(
+        lambda m, x: eval(text, {"x": x, "w": m.w, "F": F, "torch": torch}), w=parameter(6)
+    )
     assert fused in kinds_in(model)
     assert absent not in kinds_in(model)

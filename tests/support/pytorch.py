@@ -5,6 +5,8 @@ import copy
 import numpy as np
 import torch
 from numpy.testing import assert_allclose
+from torch import nn
+from torch.nn import functional as F
 
 import deuteron as lbann
 
@@ -20,6 +22,28 @@ class Formula(torch.nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
+
+
+def block(before, after):
+    return nn.Sequential(
+        nn.Conv2d(before, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.ReLU(True)
+    )
+
+
+class UNet(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.down = nn.ModuleList([block(3, width), block(width, 2 * width)])
+        self.middle, self.head = block(2 * width, 4 * width), nn.Conv2d(width, 3, 1)
+        self.widen = nn.ConvTranspose2d(4 * width, 2 * width, 2, 2)
+        self.up = nn.ModuleList([block(4 * width, 2 * width), block(3 * width, width)])
+
+    def forward(self, x):
+        first = self.down[0](x)
+        second = self.down[1](F.max_pool2d(first, 2))
+        x = self.up[0](torch.cat([second, self.widen(self.middle(F.max_pool2d(second, 2)))], 1))
+        x = F.interpolate(x, scale_factor=2, mode="bilinear")
+        return self.head(self.up[1](torch.cat([first, x], 1)))
 
 
 def parameter(*shape):

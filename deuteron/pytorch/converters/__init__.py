@@ -6,11 +6,14 @@ entries, several for several results, or NotImplemented to have PyTorch's defini
 """
 
 from deuteron.pytorch.converters import (  # noqa: F401  (each enters its converters)
+    attention,
     entrywise,
     indexing,
+    lookups,
     norms,
     products,
     random,
+    recurrent,
     reductions,
     views,
     windows,

@@ -1,4 +1,7 @@
-"""Entry-wise operations, each as a function of layers and numbers. Those fuse into one loop."""
+"""Entry-wise operations, each as a function of layers and numbers. Those fuse into one loop.
+
+Products and quotients are in `norms`, since one may end a norm that is written out.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-import layers
+from deuteron import api as lbann
 from deuteron.pytorch.converters.registry import CONVERTERS, converts
 from deuteron.pytorch.operations import Operation
 from deuteron.pytorch.sizes import Unsupported
@@ -24,11 +27,16 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """Select between layers or numbers."""
     if not isinstance(condition, Layer):
         chosen, other = (if_true, if_false) if condition else (if_false, if_true)
-        return where(layers.Constant(value=1, num_neurons=1), chosen, other)
+        return where(lbann.Constant(value=1, num_neurons=1), chosen, other)
     sides = {"if_true": if_true, "if_false": if_false}
-    numbers = {side: float(x) for side, x in sides.items() if not isinstance(x, Layer)}
+    numbers: Any = {side: float(x) for side, x in sides.items() if not isinstance(x, Layer)}
     parents = broadcast(condition, *(x for x in sides.values() if isinstance(x, Layer)))
-    return layers.Select(*parents, value=1, epsilon=0.5, **numbers)
+    return lbann.Select(*parents, value=1, epsilon=0.5, **numbers)
+
+
+def sigmoid(x: Layer) -> Any:
+    """The logistic function. LBANN's Sigmoid is clipped, which its logarithm would show."""
+    return lbann.Exp(lbann.LogSigmoid(x))
 
 
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
@@ -38,12 +46,12 @@ def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
 
 
 def _truncated(x: Layer) -> Any:
-    return layers.Sign(x) * layers.Floor(abs(x))
+    return lbann.Sign(x) * lbann.Floor(abs(x))
 
 
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "floor":  # a/b itself may round up to the next integer
-        return layers.Round((a - _remainder(a, b)) / b)
+        return lbann.Round((a - _remainder(a, b)) / b)
     return _truncated(a / b) if rounding_mode else a / b
 
 
@@ -55,7 +63,7 @@ def _remainder(a: Any, b: Any) -> Any:
 def _round(x: Any, decimals: int = 0) -> Any:
     """Round halves to the even neighbour."""
     x = x * 10.0**decimals if decimals else x
-    y = where(x - layers.Floor(x) == 0.5, 2 * layers.Round(x / 2), layers.Round(x))
+    y = where(x - lbann.Floor(x) == 0.5, 2 * lbann.Round(x / 2), lbann.Round(x))
     return y / 10.0**decimals if decimals else y
 
 
@@ -71,8 +79,8 @@ def _nan_to_num(call: Operation, x: Tensor, nan: Any, high: Any, low: Any) -> Te
 
 def _elu(x: Layer, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
     if input_scale == 1:
-        return _scaled(layers.Elu(x, alpha=alpha), scale)
-    return _scaled(layers.Elu(x * input_scale, alpha=alpha * input_scale), scale / input_scale)
+        return _scaled(lbann.Elu(x, alpha=alpha), scale)
+    return _scaled(lbann.Elu(x * input_scale, alpha=alpha * input_scale), scale / input_scale)
 
 
 def _scaled(x: Any, factor: float) -> Any:
@@ -92,15 +100,13 @@ _SAME_NAMES = "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 
 _SAME_NAMES += "reciprocal relu rsqrt selu sign silu sin sinh sqrt square tan tanh"
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(layers, name.capitalize()) for name in _SAME_NAMES.split()},
+    **{name: getattr(lbann, name.capitalize()) for name in _SAME_NAMES.split()},
     **{name: getattr(operator, name) for name in ["eq", "ge", "gt", "le", "lt", "ne", "neg"]},
-    "mul multiply": operator.mul,
     "pow": operator.pow,
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub subtract": lambda a, b, alpha=1: a - _scaled(b, alpha),
     "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
-    "div divide true_divide": _divide,
-    "floor_divide": partial(_divide, rounding_mode="floor"),
+    "floor_divide": partial(divide, rounding_mode="floor"),
     "remainder": _remainder,
     "fmod": partial(combined, "Mod"),
     "maximum": partial(combined, "Max"),
@@ -108,33 +114,33 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, a, b, value=1: x + _scaled(a * b, value),
     "addcdiv": lambda x, a, b, value=1: x + _scaled(a / b, value),
     "lerp": lambda a, b, weight: a + weight * (b - a),
-    "logaddexp": lambda a, b: a + layers.Softplus(b - a),
+    "logaddexp": lambda a, b: a + lbann.Softplus(b - a),
     "clamp clip clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "round": _round,
     "trunc fix": _truncated,
-    "sgn": layers.Sign,
-    "erfinv": layers.ErfInv,
+    "sgn": lbann.Sign,
+    "erfinv": lbann.ErfInv,
     "exp2": lambda x: 2**x,
-    "log2": lambda x: layers.Log(x) / math.log(2),
-    "log10": lambda x: layers.Log(x) / math.log(10),
+    "log2": lambda x: lbann.Log(x) / math.log(2),
+    "log10": lambda x: lbann.Log(x) / math.log(10),
     "isnan": lambda x: x != x,
     "isinf": lambda x: abs(x) == math.inf,
     "isfinite": lambda x: abs(x) < math.inf,
-    "sigmoid": lambda x: layers.Exp(layers.LogSigmoid(x)),  # LBANN's Sigmoid is clipped
-    "log_sigmoid": layers.LogSigmoid,
-    "gelu": lambda x, approximate="none": (layers.GeluErf, layers.Gelu)[approximate == "tanh"](x),
-    "leaky_relu": lambda x, slope: layers.LeakyRelu(x, negative_slope=slope),
+    "sigmoid": sigmoid,
+    "log_sigmoid": lbann.LogSigmoid,
+    "gelu": lambda x, approximate="none": (lbann.GeluErf, lbann.Gelu)[approximate == "tanh"](x),
+    "leaky_relu": lambda x, slope: lbann.LeakyRelu(x, negative_slope=slope),
     "elu": _elu,
     "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
-    "hardtanh": lambda x, low, high: layers.Clamp(x, min=low, max=high),
-    "relu6": lambda x: layers.Clamp(x, min=0, max=6),
-    "hardsigmoid": lambda x: layers.Clamp(x + 3, min=0, max=6) / 6,
-    "hardswish": lambda x: x * layers.Clamp(x + 3, min=0, max=6) / 6,
-    "mish": lambda x: x * layers.Tanh(layers.Softplus(x)),
-    "softplus": lambda x, beta, limit: where(x * beta > limit, x, layers.Softplus(x * beta) / beta),
+    "hardtanh": lambda x, low, high: lbann.Clamp(x, min=low, max=high),
+    "relu6": lambda x: lbann.Clamp(x, min=0, max=6),
+    "hardsigmoid": lambda x: lbann.Clamp(x + 3, min=0, max=6) / 6,
+    "hardswish": lambda x: x * lbann.Clamp(x + 3, min=0, max=6) / 6,
+    "mish": lambda x: x * lbann.Tanh(lbann.Softplus(x)),
+    "softplus": lambda x, beta, limit: where(x * beta > limit, x, lbann.Softplus(x * beta) / beta),
     "threshold": lambda x, limit, value: where(x <= limit, value, x),
 }
 
@@ -158,7 +164,7 @@ def _atan2(call: Operation, y: Tensor, x: Tensor) -> Tensor:
     def angle(y: Any, x: Any) -> Any:
         y, x = broadcast(*(v if isinstance(v, Layer) else np.array(v) for v in (y, x)))
         is_steep, side = abs(y) > abs(x), where(y < 0, -math.pi, math.pi)
-        small = layers.Atan(layers.SafeDivide(where(is_steep, x, y), where(is_steep, y, x)))
+        small = lbann.Atan(lbann.SafeDivide(where(is_steep, x, y), where(is_steep, y, x)))
         return where(is_steep, side / 2 - small, where(x < 0, small + side, small))
 
     return entrywise(angle, y, x)
@@ -186,4 +192,4 @@ def _copy(call: Operation, target: Tensor, source: Tensor, *rest: Any) -> Tensor
 
 @converts("detach")
 def _detach(call: Operation, x: Tensor) -> Tensor:
-    return entrywise(layers.StopGradient, x)
+    return entrywise(lbann.StopGradient, x)

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-import layers
-from deuteron.pytorch.converters.entrywise import FUNCTIONS  # noqa: F401  (which come first)
-from deuteron.pytorch.converters.registry import CONVERTERS, converts
+from deuteron import api as lbann
+from deuteron.pytorch.converters.entrywise import divide
+from deuteron.pytorch.converters.registry import converts
 from deuteron.pytorch.converters.windows import image_by_image
 from deuteron.pytorch.operations import Operation
 from deuteron.pytorch.sizes import Unsupported
 from deuteron.pytorch.tensors import Origin, Tensor, entrywise
 from layers import Weights
+from layers.arrays.arithmetic import combined
 
 
 def _own_weights(shape: Sequence[int], scale: Any, bias: Any) -> list[Weights]:
@@ -35,13 +38,13 @@ def _rescaled(y: Tensor, scale: Any, bias: Any, later_axes: int = 0) -> Tensor:
 def _layer_norm(
     call: Operation, x: Tensor, shape: Any, scale: Any, bias: Any, eps: float, *rest: Any
 ) -> Tensor:
-    return _normalized(layers.LayerNorm, x, shape, eps, scale=scale, bias=bias)
+    return _normalized(lbann.LayerNorm, x, shape, eps, scale=scale, bias=bias)
 
 
 @converts("rms_norm")
 def _rms_norm(call: Operation, x: Tensor, shape: Any, scale: Any, eps: float | None) -> Tensor:
     eps = torch.finfo(x.dtype).eps if eps is None else eps
-    return _normalized(layers.RMSNorm, x, shape, eps, scale=scale)
+    return _normalized(lbann.RMSNorm, x, shape, eps, scale=scale)
 
 
 def _normalized(
@@ -64,8 +67,8 @@ def _group_norm(
 ) -> Tensor:
     weights = _own_weights(x.shape[1:2], scale, bias)
     flags = {"scale": bool(weights and scale), "bias": bool(weights and bias)}
-    options = {"num_groups": groups, "epsilon": eps, "weights": weights, **flags}
-    y = image_by_image(lambda image: layers.GroupNorm(image, **options), x, x.ndim - 2)
+    options: Any = {"num_groups": groups, "epsilon": eps, "weights": weights, **flags}
+    y = image_by_image(lambda image: lbann.GroupNorm(image, **options), x, x.ndim - 2)
     return y if weights else _rescaled(y, scale, bias, x.ndim - 2)
 
 
@@ -84,11 +87,14 @@ def _batch_norm(call: Operation, x: Tensor, scale: Any, bias: Any, *rest: Any) -
     channels, running = x.shape[1:2], _own_weights(x.shape[1:2], mean, variance)
     if mean is not None and not running:
         raise Unsupported("its running statistics must be buffers of the state_dict")
-    if training and (x.batch is None or (running and call.in_evaluation_too)):
-        raise Unsupported("it must see the batch, and must not update its statistics in evaluation")
-    weights = _own_weights(channels, scale, bias) if scale and bias else []
+    if training and running and (x.batch is None or call.in_evaluation_too):
+        raise Unsupported("it may update its statistics only in training, and only from a batch")
     by_channel = x.swapped(0, 1)
-    layer = layers.BatchNormalization(
+    if training and x.batch is None:  # which is how kernels are standardized
+        each = lbann.InstanceNorm(by_channel.layer(*by_channel.shape), epsilon=eps)
+        return _rescaled(Tensor.of(each, by_channel.shape).swapped(0, 1), scale, bias, x.ndim - 2)
+    weights = _own_weights(channels, scale, bias) if scale and bias else []
+    layer = lbann.BatchNormalization(
         by_channel.layer(*by_channel.shape) if x.shape[0] > 1 else x.layer(*x.shape[1:]),
         weights=[*weights, *running],
         affine=bool(weights),
@@ -125,26 +131,25 @@ def _recognised(a: Any, b: Any, root: str) -> Tensor | None:
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         return None
     if (epsilon := _epsilon_under(b, a, root)) is not None:
-        y = _normalized(layers.RMSNorm, a, a.shape[-1:], epsilon, scale=None)
+        y = _normalized(lbann.RMSNorm, a, a.shape[-1:], epsilon, scale=None)
         y.origin = Origin("written rms norm", (a, epsilon))
         return y
     if root == "sqrt":
         return None
     if (given := _made_by(a, "written rms norm")) and b.shape == a.shape[-1:]:
-        return _normalized(layers.RMSNorm, given[0], b.shape, given[1], scale=b)
-    if gate := _made_by(a, "silu"):
-        return entrywise(layers.Swiglu, *gate, b)
-    return entrywise(layers.Silu, a) if any(map(a.is_same, _made_by(b, "sigmoid"))) else None
+        return _normalized(lbann.RMSNorm, given[0], b.shape, given[1], scale=b)
+    if (gate := _made_by(a, "silu")) and a.shape == b.shape:
+        return entrywise(partial(combined, "Swiglu"), *gate, b)
+    return entrywise(lbann.Silu, a) if any(map(a.is_same, _made_by(b, "sigmoid"))) else None
 
 
-_multiply, _divide = CONVERTERS["mul"], CONVERTERS["div"]
-
-
-@converts("mul")
+@converts("mul multiply")
 def _product(call: Operation, a: Any, b: Any) -> Any:
-    return _recognised(a, b, "rsqrt") or _recognised(b, a, "rsqrt") or _multiply(call, a, b)
+    return _recognised(a, b, "rsqrt") or _recognised(b, a, "rsqrt") or entrywise(operator.mul, a, b)
 
 
-@converts("div")
+@converts("div divide true_divide")
 def _quotient(call: Operation, a: Any, b: Any, **options: Any) -> Any:
-    return (not options and _recognised(a, b, "sqrt")) or _divide(call, a, b, **options)
+    return (not options and _recognised(a, b, "sqrt")) or entrywise(
+        partial(divide, **options), a, b
+    )

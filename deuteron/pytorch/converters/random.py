@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import layers
+from deuteron import api as lbann
 from deuteron.pytorch.converters.registry import converts
 from deuteron.pytorch.operations import Operation
 from deuteron.pytorch.sizes import Unsupported, batch_axes
@@ -19,28 +19,28 @@ def _noise(call: Operation, kind: Any) -> Tensor:
 
 @converts("rand rand_like", sized=True)
 def _rand(call: Operation, *rest: Any, generator: Any = None) -> Tensor:
-    return _noise(call, layers.Uniform)
+    return _noise(call, lbann.Uniform)
 
 
 @converts("randn randn_like", sized=True)
 def _randn(call: Operation, *rest: Any, generator: Any = None) -> Tensor:
-    return _noise(call, layers.Gaussian)
+    return _noise(call, lbann.Gaussian)
 
 
 @converts("uniform")
 def _uniform(call: Operation, x: Tensor, low: float, high: float, generator: Any = None) -> Tensor:
-    return entrywise(lambda u: low + (high - low) * u, _noise(call, layers.Uniform))
+    return entrywise(lambda u: low + (high - low) * u, _noise(call, lbann.Uniform))
 
 
 @converts("normal", sized=True)
 def _normal(call: Operation, *args: Any, generator: Any = None) -> Tensor:
     mean, deviation = args[1:] if isinstance(args[0], Tensor) and args[2:] else args[:2]
-    return entrywise(lambda z, m, s: m + s * z, _noise(call, layers.Gaussian), mean, deviation)
+    return entrywise(lambda z, m, s: m + s * z, _noise(call, lbann.Gaussian), mean, deviation)
 
 
 @converts("bernoulli")
 def _bernoulli(call: Operation, *args: Any, generator: Any = None) -> Tensor:
-    return entrywise(lambda u, p: u < p, _noise(call, layers.Uniform), args[-1])
+    return entrywise(lambda u, p: u < p, _noise(call, lbann.Uniform), args[-1])
 
 
 @converts("dropout")
@@ -51,7 +51,7 @@ def dropout(call: Operation, x: Tensor, p: float, train: bool) -> Tensor:
         y = Tensor.of(x.layer(x.size) * _mask(call, x.size, p), x.shape)
         y.origin = Origin("dropout in both modes")
         return y
-    return Tensor.of(layers.Dropout(x.layer(), keep_prob=1 - p), x.shape)
+    return Tensor.of(lbann.Dropout(x.layer(), keep_prob=1 - p), x.shape)
 
 
 @converts("feature_dropout")
@@ -64,15 +64,15 @@ def _drop_channels(call: Operation, x: Tensor, p: float, train: bool) -> Tensor:
 
 def _mask(call: Operation, size: int, p: float) -> Any:
     if call.in_evaluation_too:
-        return (layers.Uniform(neuron_dims=size) >= p) * (1 / (1 - p) if p < 1 else 0)
-    return layers.Dropout(layers.Constant(value=1, num_neurons=size), keep_prob=1 - p)
+        return (lbann.Uniform(neuron_dims=size) >= p) * (1 / (1 - p) if p < 1 else 0)
+    return lbann.Dropout(lbann.Constant(value=1, num_neurons=size), keep_prob=1 - p)
 
 
 @converts("alpha_dropout")
 def _alpha_dropout(call: Operation, x: Tensor, p: float, train: bool) -> Any:
     if train and p and call.in_evaluation_too:
         raise Unsupported("alpha dropout is supported in training only")
-    return layers.SeluDropout(x.layer(), keep_prob=1 - p) if train and p else x
+    return lbann.SeluDropout(x.layer(), keep_prob=1 - p) if train and p else x
 
 
 @converts("switch")
@@ -83,4 +83,4 @@ def _switch(call: Operation, training: Tensor, evaluation: Tensor) -> Any:
         return training
     if training.shape != evaluation.shape:
         raise Unsupported("its shape differs between training and evaluation")
-    return layers.TrainingSwitch(training.layer(), evaluation.layer(*training.dims))
+    return lbann.TrainingSwitch(training.layer(), evaluation.layer(*training.dims))

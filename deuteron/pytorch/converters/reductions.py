@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-import layers
+from deuteron import api as lbann
 from deuteron.pytorch.converters.entrywise import FUNCTIONS, where
 from deuteron.pytorch.converters.products import times_matrix
 from deuteron.pytorch.converters.registry import converts
@@ -30,8 +30,8 @@ def _slices(x: Tensor, axes: Any) -> Layer:
     return x.layer(before, count, x.size // before // count)
 
 
-def reduced(x: Layer, mode: str) -> Any:
-    return layers.MultiDimReduction(x, axes=1, mode=mode, keepdims=True)
+def reduced(x: Layer, mode: Any) -> Any:
+    return lbann.MultiDimReduction(x, axes=1, mode=mode, keepdims=True)
 
 
 @converts(" ".join(_MODES))
@@ -78,7 +78,7 @@ def _variance(
     slices: Any = _slices(x, axes)
     mean = reduced(slices, "mean")
     y = reduced((slices - mean) ** 2, "sum") / max(slices.shape[1] - unbiased, 0)
-    y = _root(y, layers.Sqrt) if call.name.startswith("std") else y
+    y = _root(y, lbann.Sqrt) if call.name.startswith("std") else y
     return (y, mean) if call.name.endswith("mean") else y
 
 
@@ -98,26 +98,33 @@ def _norm(call: Operation, x: Tensor, p: Any = 2, axes: Any = None, keepdim: boo
     return _root(reduced((slices if p == 2 else abs(slices)) ** p, "sum"), lambda x: x ** (1 / p))
 
 
+@converts("cdist")
+def _distances(call: Operation, a: Tensor, b: Tensor, p: float, mode: Any) -> Any:
+    a.within_sample(-1)
+    rows, columns = (x.reshaped((*x.shape[:k], 1, *x.shape[k:])) for x, k in ((a, -1), (b, -2)))
+    return _norm(call, entrywise(lambda a, b: a - b, rows, columns), p, -1)
+
+
 @converts("logsumexp")
 def _logsumexp(call: Operation, x: Tensor, axes: Any, keepdim: bool) -> Any:
     return _log_of_sum(_slices(x, axes))
 
 
 def _log_of_sum(slices: Any) -> Any:
-    top = layers.StopGradient(reduced(slices, "max"))
+    top = lbann.StopGradient(reduced(slices, "max"))
     top = where(abs(top) < math.inf, top, 0)
-    return layers.Log(reduced(layers.Exp(slices - top), "sum")) + top
+    return lbann.Log(reduced(lbann.Exp(slices - top), "sum")) + top
 
 
 @converts("softmax safe_softmax log_softmax")
 def _softmax(call: Operation, x: Tensor, axis: int, *rest: Any) -> Any:
     is_log, (axis,) = call.name == "log_softmax", x.within_sample(axis)
     if not x.ndim or x.shape[axis] == x.size:
-        return (layers.LogSoftmax if is_log else layers.Softmax)(x.layer())
+        return (lbann.LogSoftmax if is_log else lbann.Softmax)(x.layer())
     slices: Any = _slices(x, axis)
     if is_log:
         return slices - _log_of_sum(slices)
-    return layers.ChannelwiseSoftmax(slices, dim=1, single_dim_mode=True)
+    return lbann.ChannelwiseSoftmax(slices, dim=1, single_dim_mode=True)
 
 
 @converts("cumsum")

@@ -15,11 +15,11 @@ SIZED: set[str] = set()
 RANDOM = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 """Operations that draw random numbers, if PyTorch does not tag them so."""
 
-SHAPE_ONLY = dict.fromkeys(
-    "zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty zero fill "
-    "copy".split(),
-    0,
-) | dict.fromkeys(["type_as", "expand_as", "view_as", "reshape_as"], 1)
+SHAPE_ONLY = {
+    **dict.fromkeys(["zeros_like", "ones_like", "full_like", "empty_like", "zero", "fill"], 0),
+    **dict.fromkeys(["new_zeros", "new_ones", "new_full", "new_empty", "copy"], 0),
+    **dict.fromkeys(["type_as", "expand_as", "view_as", "reshape_as"], 1),
+}
 """For some operations, the argument whose values they do not read."""
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import layers
+from deuteron import api as lbann
 from deuteron.pytorch.converters.registry import converts
 from deuteron.pytorch.operations import Operation
 from deuteron.pytorch.sizes import MANY, BatchAxis, Known, MixesSamples, batch_axes, shape_at
@@ -24,7 +24,7 @@ def _same(call: Operation, x: Tensor, *rest: Any) -> Tensor:
     "view reshape unsafe_view view_as reshape_as flatten unflatten ravel squeeze unsqueeze",
     sized=True,
 )
-def _reshape(call: Operation, x: Tensor, *rest: Any) -> Tensor:
+def _reshape(call: Operation, x: Tensor, *rest: Any) -> Any:
     """Reshape each sample, if as many entries lie ahead of the batch's index as before."""
     if call.fake.dtype != x.dtype:
         return NotImplemented
@@ -49,12 +49,12 @@ def _expand_along(call: Operation, x: Tensor, shape: Any, axes: Sequence[int]) -
     return x.reshaped(own.get(k, 1) for k in range(len(shape))).expanded(shape)
 
 
-@converts("permute")
-def _permute(call: Operation, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return x.permuted(axes)
+@converts("permute numpy_T")
+def _permute(call: Operation, x: Tensor, axes: Sequence[int] = ()) -> Tensor:
+    return x.permuted(axes or range(x.ndim)[::-1])
 
 
-@converts("transpose swapaxes swapdims t mT")
+@converts("transpose swapaxes swapdims t mT mH")
 def _transpose(call: Operation, x: Tensor, first: Any = -2, second: int = -1) -> Tensor:
     if not isinstance(first, int):  # the primitive takes all axes
         return x.permuted(first)
@@ -67,9 +67,11 @@ def sliced(x: Tensor, axis: int, part: slice) -> Tensor:
     shape[axis] = len(indices)
     if indices == range(x.shape[axis]):
         return x
+    if not indices:
+        return Tensor.of(None, shape)
     if not x.strides[axis]:
         return Tensor(x.source, tuple(shape), x.strides)
-    order = x.stored_order
+    order, axis = x.stored_order, axis % x.ndim
     stored = x.compact().permuted([*order, *(k for k in range(x.ndim) if k not in order)])
     layer = stored.layer(*(x.shape[k] for k in order))[(slice(None),) * order.index(axis) + (part,)]
     strides = dict(zip(order, Tensor.of(layer, (shape[k] for k in order)).strides, strict=True))
@@ -83,7 +85,7 @@ def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0]
     kept = [k for k, n in enumerate(shape) if n > 1]
     parents = [part.layer(*(part.shape[k] for k in kept)) for part in parts]
-    return Tensor.of(layers.Concatenation(parents, axis=kept.index(axis % len(shape))), shape)
+    return Tensor.of(lbann.Concatenation(parents, axis=kept.index(axis % len(shape))), shape)
 
 
 def _piece(x: Tensor, axis: int, one: range, many: range) -> Tensor:
@@ -122,7 +124,7 @@ def _unbind(call: Operation, x: Tensor, axis: int) -> list[Tensor]:
     return [_select(call, x, axis, k) for k in range(x.shape[axis])]
 
 
-@converts("split split_with_sizes chunk unsafe_split unsafe_chunk", sized=True)
+@converts("split split_with_sizes chunk unsafe_split unsafe_chunk tensor_split", sized=True)
 def _split(call: Operation, x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
     def pieces(n: int) -> Any:
         ends = itertools.accumulate(shape_at(fake, n)[axis] for fake in call.fake)

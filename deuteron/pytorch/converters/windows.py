@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-import layers
+from deuteron import api as lbann
 from deuteron.pytorch.converters.indexing import moved, taken
 from deuteron.pytorch.converters.products import product, times_matrix
 from deuteron.pytorch.converters.reductions import first_extreme
@@ -19,9 +19,8 @@ from deuteron.pytorch.converters.registry import converts
 from deuteron.pytorch.converters.views import joined, sliced
 from deuteron.pytorch.operations import Operation
 from deuteron.pytorch.sizes import Unsupported
-from deuteron.pytorch.tensors import Tensor, entrywise
+from deuteron.pytorch.tensors import Tensor, entrywise, known_dims
 from layers import Layer
-from layers.arrays.shapes import dims_of
 from layers.dims import per_axis
 
 
@@ -34,13 +33,13 @@ def _spatial_axes(call: Operation) -> int:
 
 
 def image_by_image(make: Callable[[Layer], Layer], x: Tensor, count: int) -> Tensor:
-    """Apply a layer for [channels, `count` spatial axes] to each image of a sample, as of a clip."""
+    """Apply a layer for [channels, `count` spatial axes] to each image of a sample."""
     x.within_sample(*range(-1 - count, 0))
     ahead, dims = x.shape[: -1 - count], x.shape[-1 - count :]
     images, results = x.reshaped((math.prod(ahead), *dims)), []
     for k in range(images.shape[0]):
         layer = make(sliced(images, 0, slice(k, k + 1)).layer(*dims))
-        results.append(Tensor.of(layer, (1, *dims_of(layer))))
+        results.append(Tensor.of(layer, (1, *known_dims(layer))))
     return joined(results, 0).reshaped((*ahead, *results[0].shape[1:]))
 
 
@@ -90,7 +89,7 @@ def _convolution(call: Operation, x: Tensor, kernel: Tensor, bias: Any, *rest: A
     channels, weights = call.shape[-1 - count], kernel.weights(kernel.shape)
     offsets = weights and bias and bias.weights((channels,))
     if weights:
-        kind: Any = layers.Deconvolution if is_transposed else layers.Convolution
+        kind: Any = lbann.Deconvolution if is_transposed else lbann.Convolution
         options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         options |= {
             "out_channels": channels,
@@ -116,11 +115,11 @@ def _convolution(call: Operation, x: Tensor, kernel: Tensor, bias: Any, *rest: A
     return entrywise(lambda y, b: y + b, y, bias.reshaped((channels, *[1] * count)))
 
 
-def _pooled(x: Tensor, mode: str, size: Any, stride: Any, padding: Any = 0) -> Layer:
+def _pooled(x: Tensor, mode: Any, size: Any, stride: Any, padding: Any = 0) -> Layer:
     """Pool with all axes ahead of the spatial ones as channels."""
     extents = x.shape[-len(size) :]
     window = {"pool_dims": size, "pool_strides": stride, "pool_pads": padding, "has_vectors": True}
-    return layers.Pooling(x.layer(x.size // math.prod(extents), *extents), pool_mode=mode, **window)
+    return lbann.Pooling(x.layer(x.size // math.prod(extents), *extents), pool_mode=mode, **window)
 
 
 def _window(call: Operation, x: Tensor, size: Any, stride: Any, *rest: Any) -> list[Any]:
@@ -168,9 +167,9 @@ def _adaptive_pool(call: Operation, x: Tensor, extents: Any) -> Any:
     if inputs == extents:
         return x
     if not is_max and math.prod(extents) == 1:
-        return layers.ChannelwiseMean(x.layer(math.prod(x.shape[:-count]), *inputs))
+        return lbann.ChannelwiseMean(x.layer(math.prod(x.shape[:-count]), *inputs))
     if not is_max and any(map(int.__mod__, inputs, extents)):
-        return _resampled(call, x, (extents, 1))
+        return _resampled(call, x, (extents, 2))
     size = []
     for axis, n, m in zip(axes, inputs, extents, strict=True):
         # Each window gets entries of its own, and a shorter one repeats its last.
@@ -186,7 +185,7 @@ def _resampled(call: Operation, x: Tensor, *args: Any) -> Tensor:
     """Apply an operation that is linear along each spatial axis, by its matrix for each.
 
     PyTorch gives those, from an identity matrix. An argument that has a value for each axis comes
-    as a pair, with the value that leaves an axis of extent 1 as it is.
+    as a pair, with the value that leaves an axis of extent 2 as it is.
     """
     count = _spatial_axes(call)
     for k, axis in enumerate(x.within_sample(*range(-count, 0))):
@@ -196,8 +195,9 @@ def _resampled(call: Operation, x: Tensor, *args: Any) -> Tensor:
 
         n = x.shape[axis]
         basis = torch.eye(n, dtype=torch.float64).reshape(n, 1, *alone([n] * count, 1))
+        basis = basis.expand(n, 1, *alone([n] * count, 2)).contiguous()
         matrix = call.run(basis, *(alone(*a) if isinstance(a, tuple) else a for a in args))
-        x = times_matrix(matrix.reshape(n, -1).T.numpy(), x, axis)
+        x = times_matrix(matrix[:, 0, *alone([slice(None)] * count, 0)].T.numpy(), x, axis)
     return x
 
 
@@ -206,7 +206,10 @@ def _resampled(call: Operation, x: Tensor, *args: Any) -> Tensor:
     "upsample_bilinear2d_aa upsample_bicubic2d_aa"
 )
 def _interpolate(call: Operation, x: Tensor, *rest: Any) -> Tensor:
-    return _resampled(call, x, *((a, 1) if isinstance(a, list) else a for a in rest))
+    extents, *others = rest
+    return _resampled(
+        call, x, (extents, 2), *((a, 1) if isinstance(a, list) else a for a in others)
+    )
 
 
 @converts(_named("upsample_nearest", "upsample_nearest_exact"))
@@ -218,4 +221,14 @@ def _nearest(call: Operation, x: Tensor, extents: Any, scales: Any = None, *rest
     if any(factor % 1 for factor in factors) or (scales and scales != factors):
         return moved(call, x)
     parent = x.layer(math.prod(x.shape[:-count]), *inputs)
-    return layers.Upsample(parent, scale_factors=map(int, factors), has_vectors=True)
+    return lbann.Upsample(parent, scale_factors=map(int, factors), has_vectors=True)
+
+
+@converts("col2im")
+def _fold(call: Operation, x: Tensor, extents: Any, *window: Any) -> Layer:
+    """Add each entry where unfolding would have taken it from."""
+    x.within_sample(-1, -2)
+    size = math.prod(call.shape)
+    numbers = torch.arange(1, size + 1, dtype=torch.float64).reshape(call.shape)
+    places = torch.ops.aten.im2col(numbers, *window).ravel().numpy() - 1
+    return lbann.Scatter(x.layer(x.size), Tensor.constant(places).layer(), dims=size)

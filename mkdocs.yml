@@ -104,6 +104,7 @@ nav:
       - api/deuteron.explanation.md
       - api/deuteron.models.md
       - api/deuteron.modules.md
+      - api/deuteron.pytorch.md
       - api/layers.md
       - api/operators.md
       - api/distmat.md

@@ -29,6 +29,7 @@ PACKAGES = [
     "deuteron.explanation",
     "deuteron.models",
     "deuteron.modules",
+    "deuteron.pytorch",
     "layers",
     "operators",
     "distmat",

@@ -20,6 +20,7 @@ from tests.support import gpt2, llama
 from tests.support.data_files import command, flowers, frame, train
 from tests.support.gan import DIMS, gan
 from tests.support.grids import message_on_all_ranks, on_grid
+from tests.support.images import COLOURS, pixels_of, write_colours
 from tests.support.offset import Offset
 from tests.support.onnx import dtypes, opened, served
 
@@ -185,6 +186,8 @@ def test_only_fields_of_indices_are_integers(path):
     )
     found, _ = signature(model := set_up(layers=y), path)
     assert found == {"ids": "int64", "text": "int64", "mixed": "float64", "real": "float64"}
+    model.data_info["field_dtypes"] = {"ids": "int32", "real": "uint8"}  # as from_torch notes them
+    assert signature(model, path.with_name("imported.onnx"))[0] == found | {"real": "uint8"}
     batch = dict.fromkeys(("ids", "text"), np.array([[0, 7, -1, 3]]))
     batch |= dict.fromkeys(("mixed", "real"), np.array([[2, 0.5, 1.25, 3]]))
     assert_allclose(served(path, batch)["y"], model.predict(batch, y), rtol=1e-5)
@@ -277,6 +280,19 @@ def test_images_from_the_command_line_are_scaled(path, rng):
     batch = {"samples": images[:, None]}
     expected = model.predict(batch, "probabilities")
     assert_allclose(served(path, batch)["probabilities"], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dims", [(3, 8, 8), 192])
+def test_a_model_of_image_files_takes_their_pixels(dims, path):
+    files = write_colours(path.with_name("colours"), count=2)
+    model = classifier(dense(field(dims=dims)))
+    model.epochs, about = 1, {"mean": [0.5, 0.4, 0.1], "std": [0.2, 0.3, 0.9]}
+    data = lbann.ImageFolder(path.with_name("colours"), **about)
+    lbann.run(lbann.Trainer(4), model, data, lbann.SGD(learn_rate=0.001))
+    model.export_onnx(path)
+    assert metadata(path) == {"classes": list(COLOURS), "images": {"dims": [3, 8, 8], **about}}
+    found = served(path, {"samples": pixels_of(files).reshape(6, *np.atleast_1d(dims))})["y"]
+    assert_allclose(found, model.predict({"samples": files}, "y"), atol=1e-6)
 
 
 class Louder(lbann.Relu):

@@ -3,7 +3,7 @@
 import onnx
 import onnxruntime
 
-DTYPES = {"float": "float32", "double": "float64", "int64": "int64", "string": object}
+NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 def opened(path):
@@ -15,7 +15,8 @@ def opened(path):
 
 def dtypes(values):
     """The dtype of each of a session's inputs or outputs, by name."""
-    return {x.name: DTYPES[x.type[len("tensor(") : -1]] for x in values}
+    kinds = {x.name: x.type[len("tensor(") : -1] for x in values}
+    return {name: NUMPY_NAMES.get(kind, kind) for name, kind in kinds.items()}
 
 
 def served(path, batch):

@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 from deuteron.data.formats.source import GAPS
-from deuteron.data.preprocessing import MISSING, NAMES, OUTPUT, READER_SCALE, is_from_a_file
+from deuteron.data.preprocessing import (
+    IMAGES,
+    MISSING,
+    NAMES,
+    OUTPUT,
+    READER_SCALE,
+    image_format,
+    is_from_a_file,
+)
 from deuteron.data.tabular.features import numeric
 from deuteron.data.tabular.scaling import UNSCALED, Scaling
 from deuteron.storage.onnx.graph import Graph
@@ -21,6 +29,7 @@ from dnnlib import fn
 from layers import Input, Layer
 from layers.layer import Dims
 
+_DTYPES = "field_dtypes"  # of the tensors in an imported module's example that are not floats
 _MOST_SPREADS = 2**14  # beyond this offset, float32 rounds by more than a thousandth of a spread
 
 
@@ -31,27 +40,31 @@ class Preprocessing:
         self._graph, self._info, self._index_fields = graph, data_info, index_fields
         self._is_unusable: Value | None = None  # for each sample
         self.inputs: list[Value] = []
-        self.metadata = {"classes": data_info["classes"]} if data_info.get("classes") else {}
+        self.metadata = {key: data_info[key] for key in ("classes", IMAGES) if data_info.get(key)}
 
     def field(self, name: str, readers: Sequence[Input]) -> Value:
         """Return a field as these Input layers get it."""
         graph, dims = self._graph, readers[0].output_dims[0]
         dtype = np.result_type(*(layer.output_dtype for layer in readers))
-        graph.scope, graph.dtype = name, np.dtype(np.float64)
         scaling, is_samples = self._scaling(name), name == "samples"
         factor = self._info.get(READER_SCALE, 1) if is_samples else 1
-        if name in self._index_fields and scaling == UNSCALED and factor == 1:
-            return self._input(name, np.dtype(np.int64), dims)
-        dtype = _holding(scaling, dtype)
+        whole = "int64" if name in self._index_fields else self._info.get(_DTYPES, {}).get(name)
+        if whole and scaling == UNSCALED and factor == 1:
+            return self._input(name, np.dtype(whole), dims)
+        graph.scope, graph.dtype = name, _holding(scaling, dtype)
         if is_samples and self._info.get("categories"):
-            x = self._encoded(dtype, dims)
+            x = self._encoded(dims)
         else:
-            x = self._input(name, dtype, dims)
+            x = self._input(name, graph.dtype, dims)
             self._note_columns(name, self._column_names(name))
         if factor != 1:
             x = graph.map(lambda x: factor * x, x)
         if scaling != UNSCALED:
-            x = graph.map(lambda x, offset, spread: (x - offset) / spread, x, *_pair(scaling, dims))
+            offset, spread = _pair(scaling, dims)
+            high = offset.astype(graph.dtype)  # what that rounds off is added afterwards
+            x = graph.map(
+                lambda x, a, b, c: (x - a) / b + c, x, high, spread, (high - offset) / spread
+            )
         if is_samples and is_from_a_file(self._info):
             if self._info.get(MISSING) == "fill":
                 x = graph.map(lambda x: fn.where(fn.isnan(x), 0.0, x), x)
@@ -62,14 +75,14 @@ class Preprocessing:
 
     def output(self, layer: Layer, y: Value) -> Value:
         """Return a layer's output as `predict` gives it."""
-        graph, dims, dtype = self._graph, layer.output_dims[0], y.dtype
-        graph.scope, graph.dtype = layer.name, np.dtype(np.float64)
+        graph, dims = self._graph, layer.output_dims[0]
+        graph.scope, graph.dtype = layer.name, y.dtype
         if layer.name == OUTPUT and (scaling := self._scaling("responses")) != UNSCALED:
+            graph.dtype = _holding(scaling, y.dtype)
             y = graph.map(lambda y, offset, spread: y * spread + offset, y, *_pair(scaling, dims))
-            y = graph.cast(y, dtype := _holding(scaling, dtype))
         if self._is_unusable is not None:
             is_unusable = graph.reshape(self._is_unusable, [1] * len(dims))
-            y = graph.op("Where", is_unusable, graph.constant(math.nan, dtype), y)
+            y = graph.op("Where", is_unusable, math.nan, y)
         y.dims = dims
         return y
 
@@ -78,6 +91,8 @@ class Preprocessing:
         return self.inputs[-1]
 
     def _scaling(self, field: str) -> Scaling:
+        if field == "samples" and (images := image_format(self._info)):
+            return images.scaling
         key = {"samples": "scaling", "responses": "target_scaling"}.get(field)
         return Scaling(**self._info[key]) if key and is_from_a_file(self._info) else UNSCALED
 
@@ -90,19 +105,19 @@ class Preprocessing:
         if names:
             self.metadata.setdefault("columns", {})[field] = names
 
-    def _encoded(self, dtype: np.dtype[Any], dims: Dims) -> Value:
+    def _encoded(self, dims: Dims) -> Value:
         """Take a table's numbers as "samples", and each text column as an input of its own."""
         graph, categories, parts = self._graph, self._info["categories"], []
         names = self._column_names("samples") or [f"column_{k}" for k in range(len(categories))]
         if width := math.prod(dims) - sum(len(own or ()) for own in categories):
-            parts.append(graph.cast(self._input("samples", dtype, (width,)), np.float64))
+            parts.append(self._input("samples", graph.dtype, (width,)))
             self._note_columns("samples", numeric(names, categories))
         for name, own in zip(names, categories, strict=True):
             if own is not None:
                 self.metadata.setdefault("categories", {})[name] = own
                 texts = graph.reshape(self._input(name, np.dtype(str), ()), [1])
                 one_hot, gaps = (
-                    graph.cast(graph.op("Equal", texts, np.array(known)), np.float64)
+                    graph.cast(graph.op("Equal", texts, np.array(known)), graph.dtype)
                     for known in (own, sorted(GAPS - set(own)))
                 )
                 hits, misses = (graph.op("ReduceSum", x, [1]) for x in (one_hot, gaps))
@@ -116,7 +131,11 @@ class Preprocessing:
 
 
 def _pair(scaling: Scaling, dims: Dims) -> list[Any]:
-    return [np.reshape(x, dims if len(x) > 1 else ()) for x in (scaling.offset, scaling.spread)]
+    """Shape the offsets and the spreads, of which there is one, or one for each channel or entry."""
+    pair, count = np.array([scaling.offset, scaling.spread]), len(scaling.offset)
+    if count in (1, dims[0]):
+        return list(pair.reshape(2, count, *[1] * len(dims[1:])))
+    return list(pair.repeat(math.prod(dims) // count, axis=1).reshape(2, *dims))
 
 
 def _holding(scaling: Scaling, dtype: np.dtype[Any]) -> np.dtype[Any]:

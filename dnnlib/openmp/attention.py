@@ -14,6 +14,7 @@ import itertools
 import math
 from typing import Any
 
+import numpy as np
 from numba import int32, uint64
 
 from dnnlib.axes import broadcast_strides
@@ -21,8 +22,17 @@ from dnnlib.core.backend import Task
 from dnnlib.core.placeholder import Array, address
 from dnnlib.kernels.attention import RANDOM_BITS, TILE, Options, group_size
 from dnnlib.openmp import scalar, softmax, team, tiles
-from dnnlib.openmp.compiler import compile_body
-from dnnlib.openmp.scalar import as_float, inline, like, outlined, pointer_like, select, size_of
+from dnnlib.openmp.compiler import compile_body, function_address
+from dnnlib.openmp.scalar import (
+    as_float,
+    inline,
+    like,
+    outlined,
+    pasted,
+    pointer_like,
+    select,
+    size_of,
+)
 from dnnlib.openmp.tiles import LINE
 from dnnlib.openmp.vectors import REGISTER
 
@@ -30,15 +40,20 @@ _PANEL = max(LINE, 2 * REGISTER)  # bytes
 _BLOCK_ROWS, _BLOCK_DEPTH = 72, 256  # of a product, so that its operands stay in the first cache
 _SHORT = 512  # queries, up to which half tiles gain more at a causal diagonal than they lose
 
-# Where things lie in the block of words.
-_SCRATCH, _STAGE, _MULTIPLY, _TRANSPOSE, _PARTS, _OWN_BYTES, _TILES, _TILE = range(2, 10)
-_HEADS, _GROUP, _FIRST_HEAD, _QUERIES, _KEYS, _WIDTH, _V_WIDTH = range(10, 17)
-_CAUSAL, _SCALE, _KEEP = range(17, 20)
+# Where things lie in the block of words. Numba would compile a function anew for each Python int.
+_SCRATCH, _STAGE, _MULTIPLY, _TRANSPOSE, _PROBABILITIES, _PARTS, _OWN_BYTES = range(2, 9)
+_TILES, _TILE, _HEADS, _GROUP, _FIRST_HEAD, _QUERIES, _KEYS, _WIDTH, _V_WIDTH = range(9, 18)
+_CAUSAL, _SCALE, _KEEP = range(18, 21)
 # A matrix in scratch memory takes two: its offset, and its step.
-_OWN_Q, _OWN_KT, _OWN_V, _OWN_P, _OWN_RESULT = range(20, 30, 2)
-_OWN_DY, _OWN_K, _OWN_VT, _OWN_G, _OWN_DK, _OWN_DV, _SPILT_DK, _SPILT_DV = range(30, 46, 2)
+_OWN_Q, _OWN_KT, _OWN_V, _OWN_P, _OWN_RESULT = np.arange(21, 31, 2)
+_OWN_DY, _OWN_K, _OWN_VT, _OWN_G, _OWN_DK, _OWN_DV, _SPILT_DK, _SPILT_DV = np.arange(31, 47, 2)
 # An array takes four: its address, and its steps between samples, tokens and heads.
-_STATES, _MASK, _BIAS, _DSCORES, _Q, _K, _V, _Y, _DQ, _DK, _DV = range(46, 90, 4)
+_STATES, _MASK, _BIAS, _DSCORES, _Q, _K, _V, _Y, _DQ, _DK, _DV = np.arange(47, 91, 4)
+
+_PROBABILITIES_SOURCE = """\
+def body(words, part, tile):
+    attention.probabilities(pointer(words, int64), {real}(0), part, tile)
+"""
 
 
 def prepare_forward(
@@ -88,7 +103,9 @@ def _task(
     sizes = (rows * step for (rows, _), step in zip(shapes, steps, strict=True))
     *offsets, own_bytes = itertools.accumulate(sizes, initial=0)
 
-    words = [0, 0, *tiles.addresses(q.dtype.name, _PANEL), parts, own_bytes, count, tile, heads]
+    words = [0, 0, *tiles.addresses(q.dtype.name, _PANEL)]
+    words += [function_address(_PROBABILITIES_SOURCE.format(real=q.dtype.name), True)]
+    words += [parts, own_bytes, count, tile, heads]
     words += [group_size(options, q, k), options.other_heads[0], queries, keys, width, v_width]
     words += [options.causal, *map(team.float_word, (options.scale, options.keep_prob))]
     words += itertools.chain(*zip(offsets, steps, strict=True))
@@ -96,7 +113,7 @@ def _task(
     everything = [None if states is None else states[:, None, :, None]]
     everything += [None if mask is None else mask[:, :, None]]
     everything += [None if x is None else x.swapaxes(1, 2) for x in by_head] + arrays
-    for x in everything:
+    for x in everything + [None] * (7 - len(arrays)):
         words += [0] * 4 if x is None else [address(x), *broadcast_strides(x, x.shape)[:3]]
     source = f"def body(words):\n    attention.{name}(words, {q.dtype.name}(0))\n"
     body, block = compile_body(source, True), team.new_block(words, parts, everything)
@@ -165,7 +182,7 @@ def _row(matrix: Any, i: int, zero: Any) -> Any:
 
 @inline
 def _padded(columns: int, zero: Any) -> int:
-    lanes = _PANEL // size_of(zero)
+    lanes: int = _PANEL // size_of(zero)
     return -(-columns // lanes) * lanes
 
 
@@ -209,12 +226,28 @@ def _product(
                 tiles.multiply(words[_MULTIPLY], sizes, block, panel, corner, factors, (b[0], 0))
 
 
+@inline
+def _prefetch(words: Any, size: int, place: Any, following: Any, i: int) -> None:
+    """Fetch row i of what comes next. A head's rows lie too far apart for the processor to guess."""
+    of_keys = place[0], place[1] + i, (words[_FIRST_HEAD] + place[2]) // words[_GROUP] + 1
+    rows = (
+        _matrix(words, _Q, (following[0], following[1] + i, following[2]))[0],
+        _matrix(words, _Y, (following[0], following[1] + i, following[2]))[0],
+        _matrix(words, _K, of_keys)[0],
+        _matrix(words, _V, of_keys)[0],
+    )
+    for offset in range(0, words[_WIDTH] * size, LINE):
+        for row in rows:
+            tiles.prefetch(row + offset)
+
+
 # The two passes
 
 
-@outlined
-def _probabilities(words: Any, zero: Any, part: int, place: Any) -> None:
-    """Copy a tile of q, and compute its P."""
+@pasted
+def probabilities(words: Any, zero: Any, part: int, tile: int) -> None:
+    """Copy a tile of q, and compute its P. Both passes call one compiled copy of this."""
+    place, following = _place(words, tile), _place(words, tile + 1)
     (rows, keys), size, lowest = _extents(words, place[1]), size_of(zero), like(zero, -math.inf)
     q, kt, p = _own(words, part, _OWN_Q), _own(words, part, _OWN_KT), _own(words, part, _OWN_P)
     _copy(zero, _matrix(words, _Q, place), q, rows, words[_WIDTH], True)
@@ -230,6 +263,7 @@ def _probabilities(words: Any, zero: Any, part: int, place: Any) -> None:
             mask = _row(_matrix(words, _MASK, place), i, zero)
             for j in range(visible):
                 row[j] = select(mask[j] > 0, row[j], lowest)
+        _prefetch(words, size, place, following, i)
         whole = _padded(visible, zero)  # so that the softmax has no scalar remainder
         for j in range(visible, whole):
             row[j] = lowest
@@ -251,7 +285,7 @@ def _factor(dropout: Any, key: int, zero: Any) -> Any:
     return select(bits < dropout[1], dropout[2], zero)
 
 
-@inline
+@pasted
 def forward(words: Any, zero: Any) -> None:
     size, width = size_of(zero), words[_V_WIDTH]
     for part in range(*scalar.share(words, words[_PARTS], 1)):
@@ -268,7 +302,7 @@ def forward(words: Any, zero: Any) -> None:
                 _copy(zero, _matrix(words, _V, place), v, words[_KEYS], width, True)
             place = _place(words, tile)
             rows, keys = _extents(words, place[1])
-            _probabilities(words, zero, part, place)
+            scalar.call(words[_PROBABILITIES], (words, part, tile))
             for i in range(rows if words[_STATES] else 0):
                 row, dropout = _row(p, i, zero), _dropout(words, zero, place, i)
                 for j in range(_padded(keys, zero)):
@@ -277,7 +311,7 @@ def forward(words: Any, zero: Any) -> None:
             _copy(zero, y, _matrix(words, _Y, place), rows, width, False)
 
 
-@inline
+@pasted
 def backward(words: Any, zero: Any) -> None:
     if words[_STAGE]:
         _add_spilt(words, zero)
@@ -296,6 +330,7 @@ def backward(words: Any, zero: Any) -> None:
             for j in range(keys * (dk[1] + dv[1]) // size_of(zero)):  # dv follows dk
                 _row(dk, 0, zero)[j] = zero
             while start < stop and _key_place(words, start) == place:
+                scalar.call(words[_PROBABILITIES], (words, part, start))
                 _backward_tile(words, zero, part, _place(words, start), dk, dv)
                 start += 1
             if not spills:
@@ -310,7 +345,6 @@ def _backward_tile(words: Any, zero: Any, part: int, place: Any, dk: Any, dv: An
     q, k, vt = _own(words, part, _OWN_Q), _own(words, part, _OWN_K), _own(words, part, _OWN_VT)
     p, g = _own(words, part, _OWN_P), _own(words, part, _OWN_G)
     dy, dq = _own(words, part, _OWN_DY), _own(words, part, _OWN_RESULT)
-    _probabilities(words, zero, part, place)
     _copy(zero, _matrix(words, _Y, place), dy, rows, v_width, True)
     _product(words, size, (rows, keys, v_width), (*dy, size), vt, g, 1.0, 0.0)
     for i in range(rows):

@@ -55,12 +55,12 @@ def compile_body(source: str, interleaved: bool = False) -> Any:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
 
 
-def function_address(source: str) -> int:
+def function_address(source: str, interleaved: bool = False) -> int:
     """Compile a `body` of several integers, for other kernels to reach through `scalar.call`.
 
     Numba optimizes a function again for each one that calls it, which takes long if it is large.
     """
-    return ctypes.cast(compile_body(source), ctypes.c_void_p).value or 0
+    return ctypes.cast(compile_body(source, interleaved), ctypes.c_void_p).value or 0
 
 
 def cache_directory() -> Path:

@@ -131,6 +131,17 @@ def transposition(zero: Any, source: Any, target: Any, rows: int, columns: int) 
 
 
 @intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Start to bring a line into the second cache. Any address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        Vectors(builder, context.get_value_type(types.float32), REGISTER).prefetch(args[0], cache=2)
+        return context.get_dummy_value()
+
+    return types.void(int64), emit
+
+
+@intrinsic
 def _transpose_square(typing: Any, zero: Any, x: Any, x_step: Any, y: Any, y_step: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         v = Vectors(builder, context.get_value_type(zero), _SQUARE)

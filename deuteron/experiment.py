@@ -119,7 +119,8 @@ def evaluate(
             run_options.pop(name, None)
         is_raw = hasattr(inputs, "columns") or are_images(inputs)
         samples = inputs if is_raw else np.atleast_2d(as_array(inputs))
-        wanted = as_list(outputs) or [layer for layer in model.layers if not layer.children]
+        last = [layer for layer in model.layers if not layer.children]
+        wanted = as_list(outputs) or model.data_info.get("outputs") or last
         trainer = Trainer(max(len(samples), 1))
         seed = seed_for(trainer, model)
         task = Evaluation(trainer, seed, grid, dtype, backend, samples, wanted, training)

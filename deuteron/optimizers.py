@@ -58,7 +58,7 @@ class Optimizer(Declared):
         self, *values: Any, groups: WeightsGroup | Iterable[WeightsGroup] = (), **named: Any
     ) -> None:
         super().__init__(*values, **named)
-        self.groups = [groups] if isinstance(groups, dict) else as_list(groups)
+        self.groups = as_list([groups] if isinstance(groups, dict) else groups)
         self._check_groups()
 
     @property

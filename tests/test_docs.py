@@ -32,6 +32,9 @@ CANNOT_RUN = {
     r"deuteron run .*examples/gpt2\.py": "it downloads a model; tests/peers runs the example",
 }
 
+# Blocks that need PyTorch or the hub are marked `py`, and tests/peers runs them.
+NEED_PEERS = "docs/pytorch.md", "docs/transformers.md"
+
 # The test that starts each example as a script.
 EXAMPLES = {
     "cosmoflow.py": "test_docs.py",
@@ -134,7 +137,8 @@ def test_commands_run(page, tmp_path):
 
 def test_no_block_is_passed_over():
     languages = {(page, kind) for page in MANUAL for _, kind, _ in blocks_of(page)}
-    assert [pair for pair in languages if pair[1] not in ("python", "sh", "text", "toml")] == []
+    others = {pair for pair in languages if pair[1] not in ("python", "sh", "text", "toml")}
+    assert others == {(page, "py") for page in NEED_PEERS}
     commands = [command for page in MANUAL for command in commands_of(page)]
     assert [c for c in commands if not re.match("|".join([RUNS, *CANNOT_RUN]), c)] == []
     assert [start for start in CANNOT_RUN if not any(re.match(start, c) for c in commands)] == []

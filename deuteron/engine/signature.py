@@ -118,7 +118,8 @@ def _require_same(comm: Communicator, nodes: list[Node], complaint: str) -> None
         found = difference(told[0], told[rank], "rank 0", f"rank {rank}")
         raise ValueError(
             f"the ranks {complaint}: {found}. Every rank must make the same calls; if the script "
-            "draws random numbers, seed them alike, as `deuteron run` does"
+            "draws random numbers, seed them alike. `deuteron run` seeds Python's and NumPy's, "
+            "but PyTorch's need torch.manual_seed"
         )
 
 

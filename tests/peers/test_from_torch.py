@@ -1,6 +1,7 @@
 """Whole PyTorch models as ours: training on several ranks, storing, exporting, and refusals."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 import deuteron as lbann
 from deuteron.pytorch import register_converter
 from distmat import simulate
+from tests.support import jobs
 from tests.support.grids import on_grid
 from tests.support.onnx import served
 from tests.support.pytorch import (
@@ -320,3 +322,10 @@ def test_ranks_whose_modules_differ_are_told_so():
     models = [lbann.from_torch(nn.Linear(2, 2), torch.ones(1, 2)) for _ in range(2)]
     with pytest.raises(ValueError, match="seed them alike"):
         simulate(2, lambda comm: models[comm.rank].setup(2))
+
+
+def test_the_scripts_of_the_manual_run_on_two_ranks(tmp_path):
+    page = (jobs.ROOT / "docs" / "pytorch.md").read_text("utf-8")
+    first, second = re.findall(r"(?s)```py\n(.*?)```", page)
+    done = jobs.deuteron("run", "-n", 2, jobs.write_script(tmp_path, first + second), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr

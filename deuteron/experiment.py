@@ -101,6 +101,8 @@ def evaluate(
 ) -> NDArray[Any] | tuple[NDArray[Any], ...]:
     """Return the (B, *dims) outputs of the named layers, by default of all without children.
 
+    For a model from `from_torch`, the default is its layer "output".
+
     `inputs` is flattened to (B, n), and fed as "samples" in one mini-batch. A model that is set up
     uses its weights as they are, and any other its initial ones. Its callbacks do not run.
 
@@ -119,8 +121,8 @@ def evaluate(
             run_options.pop(name, None)
         is_raw = hasattr(inputs, "columns") or are_images(inputs)
         samples = inputs if is_raw else np.atleast_2d(as_array(inputs))
-        last = [layer for layer in model.layers if not layer.children]
-        wanted = as_list(outputs) or model.data_info.get("outputs") or last
+        wanted = as_list(outputs) or as_list(model.data_info.get("outputs"))
+        wanted = wanted or [layer for layer in model.layers if not layer.children]
         trainer = Trainer(max(len(samples), 1))
         seed = seed_for(trainer, model)
         task = Evaluation(trainer, seed, grid, dtype, backend, samples, wanted, training)

@@ -228,7 +228,7 @@ def _product(
 
 @inline
 def _prefetch(words: Any, size: int, place: Any, following: Any, i: int) -> None:
-    """Fetch row i of what comes next. A head's rows lie too far apart for the processor to guess."""
+    """Fetch row i of what comes next, as a head's rows lie too far apart to be guessed."""
     of_keys = place[0], place[1] + i, (words[_FIRST_HEAD] + place[2]) // words[_GROUP] + 1
     rows = (
         _matrix(words, _Q, (following[0], following[1] + i, following[2]))[0],

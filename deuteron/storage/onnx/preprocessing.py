@@ -131,7 +131,7 @@ class Preprocessing:
 
 
 def _pair(scaling: Scaling, dims: Dims) -> list[Any]:
-    """Shape the offsets and the spreads, of which there is one, or one for each channel or entry."""
+    """Shape the offsets and the spreads: one of each, or one for each channel or entry."""
     pair, count = np.array([scaling.offset, scaling.spread]), len(scaling.offset)
     if count in (1, dims[0]):
         return list(pair.reshape(2, count, *[1] * len(dims[1:])))

@@ -15,7 +15,7 @@ from deuteron.cli.job import UserError, share
 from deuteron.data.digits import read_digits
 from deuteron.data.formats import Dialect
 from deuteron.data.formats.source import Task
-from deuteron.data.images.folders import holds_images
+from deuteron.data.images.listing import holds_images
 from deuteron.data.preprocessing import is_from_a_file
 from deuteron.data.tabular.labelled import DataInfo, LabelledData, Missing
 from deuteron.data.tabular.loading import TEST_FRACTION, Request, load, load_like

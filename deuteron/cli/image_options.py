@@ -121,17 +121,21 @@ def taking_images(info: DataInfo) -> DataInfo:
     return replace(info, scaling=UNSCALED, images=ImageFormat(info.columns.dims, [0.0], [1.0]))
 
 
-def images_to_predict(path: Path) -> tuple[Any, dict[str, Any]]:
-    """List one image, a folder's test part, or all its images, with the column of their names."""
+def images_to_predict(path: Path) -> tuple[Any, dict[str, Any], list[str]]:
+    """List one image, a folder's test part, or all its images.
+
+    Returns the files, the column of their names, and notes on what is left out.
+    """
     import pyarrow as pa
 
-    files, root = [str(path)], path.parent
+    files, root, notes = [str(path)], path.parent, []
     if path.is_dir():
         folder = ImageFolder(path)
-        files = folder.part("test").files if "test" in folder.modes else folder.files
-        root = folder.path
+        files, root = folder.files_of("test") or folder.files, folder.path
+        if rest := len(folder.files) - len(files):
+            notes.append(f"Predicting only the test part, and not the {rest:,} other image(s)")
     names = (os.fsencode(os.path.relpath(file, root)).decode(errors="replace") for file in files)
-    return np.array(files, object), {"file": pa.array(list(names))}
+    return np.array(files, object), {"file": pa.array(list(names))}, notes
 
 
 def _numbered(part: Part, classes: list[str], mode: str) -> Labelled:

@@ -14,7 +14,7 @@ from typing import Any
 
 from deuteron.cli.job import UserError
 from deuteron.data.images.decoding import SUFFIXES
-from deuteron.data.images.folders import holds_images
+from deuteron.data.images.listing import holds_images
 from deuteron.data.split import MODE_NAMES
 from deuteron.model import Model
 from deuteron.storage.store import refuse_inside
@@ -41,8 +41,7 @@ def check_outputs(
     and `also_read`. Call this on the rank that will write.
     """
     given = {option: path for option, path in outputs.items() if path is not None}
-    inputs = [(Path(p), what) for name, what in _INPUTS.items() if (p := vars(options).get(name))]
-    inputs += [(path, "the model's input") for path in also_read]
+    inputs = _inputs(options) + [(path, "the model's input") for path in also_read]
     for option, path in given.items():
         with telling(option):
             for source, what in inputs:
@@ -60,6 +59,19 @@ def check_outputs(
     for (option, path), (other, second) in itertools.combinations(given.items(), 2):
         if _is_same(path, second) and not files.is_stream(path):
             raise UserError(f"{option} and {other} both name {path}; give each a file of its own")
+
+
+def check_output_folder(option: str, folder: Path, options: argparse.Namespace) -> None:
+    """Raise unless the option's folder can take new files, which would spoil no input."""
+    with telling(option):
+        files.check_folder(folder)
+        refuse_inside(folder)
+        for source, what in _inputs(options):
+            _check_apart(folder / "new", source, what)
+
+
+def _inputs(options: argparse.Namespace) -> list[tuple[Path, str]]:
+    return [(Path(p), what) for name, what in _INPUTS.items() if (p := vars(options).get(name))]
 
 
 def files_read(model: Model, data: Any) -> Iterator[Path]:

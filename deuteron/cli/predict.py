@@ -86,7 +86,9 @@ def execute(options: argparse.Namespace) -> int:
             info = _data_info(model, source, options)
             if options.data != "digits" and names_images(options):
                 info = _for_images(model, info)
-                samples, kept = images_to_predict(Path(options.data))
+                samples, kept, notes = images_to_predict(Path(options.data))
+                for note in notes if comm.rank == 0 else ():
+                    print(note, file=sys.stderr)
             else:
                 samples, kept = _samples(options, info)
         predictions = _predictions(layer, info, model, is_raw=bool(options.layer))

@@ -16,7 +16,14 @@ from deuteron.cli.experiment_options import (
     experiment,
 )
 from deuteron.cli.job import UserError, add_job_arguments, count, join_job, plain_errors, positive
-from deuteron.cli.outputs import check_outputs, check_plot_format, draw_curves, files_read, telling
+from deuteron.cli.outputs import (
+    check_output_folder,
+    check_outputs,
+    check_plot_format,
+    draw_curves,
+    files_read,
+    telling,
+)
 from deuteron.data.formats.source import listed
 from deuteron.data.preprocessing import ROWS
 from deuteron.data.tabular.labelled import LabelledData
@@ -109,6 +116,8 @@ def _check_outputs(options: argparse.Namespace, also_read: Iterable[Path] = ()) 
     if options.checkpoint:
         with telling("--checkpoint"):
             check_folder(Path(options.checkpoint))
+    if options.tensorboard:
+        check_output_folder("--tensorboard", Path(options.tensorboard).expanduser(), options)
     check_outputs(outputs, options, also_read)
 
 

@@ -36,6 +36,7 @@ MISSING = "missing"  # its --missing
 ROWS = "row_digests"  # the count and a digest of each part of its data
 IMAGES = "images"  # the `ImageFormat` of a model that was trained on image files
 TIED = "tied"  # further names of weights, each with their own; no matter of the data
+GENERATION = "generation"  # a language model's "stop_tokens", and its number of "positions"
 OUTPUT = "output"  # the layer of `deuteron train` that predicts the standardized target
 
 _MOST_GLANCED = 16  # images, to see whether an array is scaled already
@@ -155,15 +156,24 @@ def _pixels(samples: Any, form: ImageFormat) -> Field:
     if is_an_image(samples):
         raise TypeError("the field 'samples' takes a list of images; put this one in a list")
     field = _channels_first(as_field("samples", samples), form.dims)
-    if isinstance(field, ArrayField) and field.dtype.kind == "f" and field.array.size:
-        some = field[:: -(-len(field) // _MOST_GLANCED)]
-        if some.min() < 0 or 0 < some.max() <= 1:
-            raise ValueError(
-                "the model scales images itself, and takes pixels from 0 to 255, but those of the "
-                f"field 'samples' lie between {some.min():.3g} and {some.max():.3g}; pass them "
-                "unscaled, as integers if they are so dark"
-            )
+    if not isinstance(field, Images):
+        _require_unscaled(field)
     return field
+
+
+def _require_unscaled(field: Field) -> None:
+    """Glance at the first images, in the type that the user gave them."""
+    rows = range(min(field.checked_shape("samples")[0], _MOST_GLANCED))
+    if (dataset := field.source) is None:
+        some = field[: len(rows)]
+    else:
+        some = np.ravel([] if dataset.in_parts else [dataset.peek(k)["samples"] for k in rows])
+    if some.dtype.kind == "f" and some.size and (some.min() < 0 or 0 < some.max() <= 1):
+        raise ValueError(
+            "the model scales images itself, and takes pixels from 0 to 255, but those of the "
+            f"field 'samples' lie between {some.min():.3g} and {some.max():.3g}; pass them "
+            "unscaled, as integers if they are so dark"
+        )
 
 
 def _channels_first(images: Field, dims: list[int]) -> Field:

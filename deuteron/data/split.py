@@ -104,10 +104,9 @@ class Split:
             if isinstance(images, Images):
                 own = images.faults(range(comm.rank, len(images), comm.size))
                 if faults := sorted(x for found in comm.allgather_object(own) for x in found):
-                    more = [f"and {len(faults) - _MOST_FAULTS:,} more"] * (
-                        len(faults) > _MOST_FAULTS
-                    )
-                    raise DataError("\n".join(faults[:_MOST_FAULTS] + more))
+                    if rest := faults[_MOST_FAULTS:]:
+                        faults[_MOST_FAULTS:] = [f"and {len(rest):,} more"]
+                    raise DataError("\n".join(faults))
 
     def batch(self, first: int, stop: int, key: PassKey) -> MiniBatch:
         """The samples at these places of a pass. Nothing is read until a rank takes its part."""

@@ -120,13 +120,8 @@ def _tensors(
         matrix = weights.values.to_numpy().astype(np.float32, copy=False)
         if model.grid.rank == 0:
             stored: Any = originals[weights.name].initializer
-            tensor = (
-                matrix[:, 0]
-                if not weights.shape.cols
-                else matrix.T
-                if stored.transposed
-                else matrix
-            )
+            as_stored = matrix.T if stored.transposed else matrix
+            tensor = as_stored if weights.shape.cols else matrix[:, 0]
             parts.setdefault(full_name(weights.name.partition(":")[0]), []).append(tensor)
     return {key: np.ascontiguousarray(np.concatenate(parts.pop(key), axis=-1)) for key in [*parts]}
 

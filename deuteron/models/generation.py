@@ -14,17 +14,22 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import layers
+from deuteron.data.preprocessing import GENERATION
 from deuteron.engine.network import Network
 from deuteron.engine.session import Session
 from deuteron.model import Model
 from deuteron.models.cached import require_causal
 from deuteron.models.decoder import Decoder
-from deuteron.models.transformer import GENERATION, LOGITS
+from deuteron.models.transformer import LOGITS
 from distmat.comm.replicas import require_same
 from distmat.comm.verdict import failing_together
 from operators.declared.arguments import checked_count
 
 _LEAST_CAPACITY = 256
+
+# What one call leaves for the next. An edit gives a model a new session, and its draws must go on.
+_decoders: WeakKeyDictionary[Session, Decoder] = WeakKeyDictionary()
+_draws: WeakKeyDictionary[Model, int] = WeakKeyDictionary()  # the calls that drew without a seed
 
 
 def generate(
@@ -65,18 +70,16 @@ def generate(
                     f"a prompt of {longest} tokens and {count} new ones do not fit the model's "
                     f"{positions} positions; shorten the prompt, or lower max_new_tokens"
                 )
-            sampler, stops = (
-                Sampler(temperature, top_k, top_p),
-                _stops(stop_tokens, own, vocabulary),
-            )
+            sampler = Sampler(temperature, top_k, top_p)
+            stops = _stops(stop_tokens, own, vocabulary)
             seed = seed if seed is None else checked_count("seed", seed, least=None) % 2**63
         settings = count, sampler, stops, seed
         told = {"the prompts": [p.tolist() for p in prompts], "generate's settings": settings}
         require_same(comm, told)
-        kept = _kept.setdefault(session, _Kept())
-        key = (session.seed, 1 + kept.draws) if seed is None else (seed, 0)
-        kept.draws += seed is None and temperature > 0
-        decoder = kept.decoder_for(session, len(prompts), longest + count)
+        if seed is None and temperature > 0:
+            _draws[model] = _draws.get(model, 0) + 1
+        key = (session.seed, _draws.get(model, 0)) if seed is None else (seed, 0)
+        decoder = _decoder_for(session, len(prompts), longest + count)
         new = _continuations(decoder, prompts, count, sampler, stops, key)
     texts = list(map(np.concatenate, zip(prompts, new, strict=True)))
     return texts[0] if is_flat else np.array(texts) if len({*map(len, texts)}) == 1 else texts
@@ -124,21 +127,12 @@ class Sampler:
         return float(descending[np.searchsorted(mass, self.top_p * mass[-1])])
 
 
-@dataclass
-class _Kept:
-    """What one call of `generate` leaves for the next."""
-
-    draws: int = 0  # the calls that have drawn without a seed
-    decoder: Decoder | None = None
-
-    def decoder_for(self, session: Session, batch_size: int, length: int) -> Decoder:
-        if not (old := self.decoder) or old.batch_size != batch_size or old.capacity < length:
-            capacity = max(1 << (length - 1).bit_length(), _LEAST_CAPACITY)
-            self.decoder = old = Decoder(session.network, session.backend, batch_size, capacity)
-        return old
-
-
-_kept: WeakKeyDictionary[Session, _Kept] = WeakKeyDictionary()
+def _decoder_for(session: Session, batch_size: int, length: int) -> Decoder:
+    old = _decoders.get(session)
+    if old is None or old.batch_size != batch_size or old.capacity < length:
+        capacity = max(1 << (length - 1).bit_length(), _LEAST_CAPACITY)
+        _decoders[session] = Decoder(session.network, session.backend, batch_size, capacity)
+    return _decoders[session]
 
 
 def _continuations(

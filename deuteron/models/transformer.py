@@ -21,6 +21,7 @@ from typing import Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar
 import msgspec
 
 import layers
+from deuteron.data.preprocessing import GENERATION
 from deuteron.model import Model
 from deuteron.models.hub import Repository, Stored, head_sources
 from layers import Layer, Weights
@@ -30,8 +31,6 @@ Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1)]
 Strategy: TypeAlias = Mapping[str, int]
 
 HEAD, LOGITS = "lm_head.weight", "logits"
-GENERATION = "generation"
-"""The key in `model.data_info` of the model's "stop_tokens" and its number of "positions"."""
 
 ACTIVATIONS = {"gelu_new": "Gelu", "gelu_pytorch_tanh": "Gelu", "gelu": "GeluErf", "relu": "Relu"}
 ACTIVATIONS |= {"silu": "Silu", "swish": "Silu"}

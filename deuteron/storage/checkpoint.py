@@ -12,7 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from deuteron.data.preprocessing import NAMES, NUMERALS, READER_SCALE, ROWS, TIED, UNPACKS
+from deuteron.data.preprocessing import (
+    GENERATION,
+    NAMES,
+    NUMERALS,
+    READER_SCALE,
+    ROWS,
+    TIED,
+    UNPACKS,
+)
 from deuteron.engine.signature import difference, graph_digest, graph_nodes, swap, without_arguments
 from deuteron.engine.state import Matrices, Snapshot, TrainingState
 from deuteron.runtime.model import BaseModel
@@ -85,7 +93,7 @@ def require_same_training(model: BaseModel, folder: Path, found: Manifest) -> No
     problem = difference(nodes, theirs, "this model", "it") or swap(nodes, theirs)
     if model.session.seed != found.seed:
         problem = problem or f"it has the seed {found.seed}, and this run {model.session.seed}"
-    ignored = {ROWS, NUMERALS, UNPACKS, TIED, "generation"}
+    ignored = {ROWS, NUMERALS, UNPACKS, TIED, GENERATION}
     ignored |= {NAMES, READER_SCALE} - found.data_info.keys()
     for key in (key for key in own | found.data_info if key not in ignored):
         if len({json.dumps(info.get(key), sort_keys=True) for info in (own, found.data_info)}) > 1:

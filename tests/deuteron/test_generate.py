@@ -151,6 +151,8 @@ def test_draws_are_new_in_each_call_and_the_cache_goes_with_its_model(stored):
     first, second, again = (generate(m, [[1], [1]], 9, 5, ()).tolist() for m in (one, one, other))
     assert first == again != second
     assert first[0] != first[1]
+    other.layers[-2].freeze = True  # which records everything again
+    assert generate(other, [[1], [1]], 9, 5, ()).tolist() == second
     network = weakref.ref(one.session.network)
     del one
     gc.collect()

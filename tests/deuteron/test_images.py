@@ -3,7 +3,8 @@
 import csv
 import json
 import shutil
-from collections import Counter
+import struct
+from collections import Counter, UserList
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image, ImageOps
 
 import deuteron as lbann
 from deuteron.cli import main
+from deuteron.data.fields import Sliceable
 from deuteron.data.images import augmentation
 from deuteron.data.images.field import Images
 from distmat import Grid
@@ -27,12 +29,19 @@ GREY = np.kron([[0, 85], [170, 255]], np.ones((16, 24))).astype(np.uint8)
 COLOUR = np.stack([GREY, GREY[::-1], GREY // 2], axis=-1)
 
 
-def turned(orientation, undoing):
+def turned(orientation, undoing, array=COLOUR):
     def save(path):
         (exif := Image.Exif())[274] = orientation
-        Image.fromarray(COLOUR).transpose(undoing).save(path, exif=exif, **FINE)
+        options = FINE if path.suffix == ".jpg" else {}
+        Image.fromarray(array).transpose(undoing).save(path, exif=exif, **options)
 
     return save
+
+
+def with_a_malformed_tag(path):
+    """Its resolution is text, where EXIF wants a fraction."""
+    tags = struct.pack("<HHHIIHHI4sI", 2, 274, 3, 1, 3, 282, 2, 3, b"72", 0)
+    saved(COLOUR[::-1, ::-1], exif=b"Exif\0\0II*\0\x08\0\0\0" + tags, **FINE)(path)
 
 
 def saved(array, mode=None, **options):
@@ -56,6 +65,11 @@ FORMS = {
     "right.jpg": (turned(6, Image.Transpose.ROTATE_90), COLOUR),
     "left.png": (turned(8, Image.Transpose.ROTATE_270), COLOUR),
     "mirrored.jpg": (turned(2, Image.Transpose.FLIP_LEFT_RIGHT), COLOUR),
+    "flipped.png": (turned(4, Image.Transpose.FLIP_TOP_BOTTOM), COLOUR),
+    "transposed.png": (turned(5, Image.Transpose.TRANSPOSE), COLOUR),
+    "transverse.png": (turned(7, Image.Transpose.TRANSVERSE), COLOUR),
+    "right.tif": (turned(6, Image.Transpose.ROTATE_90, GREY), GREY),
+    "sloppy.jpg": (with_a_malformed_tag, COLOUR),
     "grey.png": (saved(GREY), GREY),
     "alpha.png": (saved(INK), GREY),
     "rgba.png": (saved(INK, "RGBA"), GREY),
@@ -63,6 +77,8 @@ FORMS = {
     "16.png": (saved(GREY.astype(np.uint16) * 257), GREY),
     "16.pgm": (saved(GREY.astype(np.uint16) * 257), GREY),
     "16.tiff": (saved((GREY.astype(np.uint16) * 257).astype(">u2")), GREY),
+    "16-negative.tif": (saved(~(GREY.astype(np.uint16) * 257), tiffinfo={262: 0}), GREY),
+    "16-keyed.png": (saved(np.where(GREY == 255, 7, GREY * np.uint16(257)), transparency=7), GREY),
     "1.png": (saved(GREY > 100), 255 * (GREY > 100)),
 }
 
@@ -84,6 +100,14 @@ def test_an_image_is_scaled_to_cover_the_size_and_cropped(suffix, tolerance, tmp
     )
     expected = ImageOps.fit(Image.open(path), (6, 8), Image.Resampling.BILINEAR)
     assert_allclose(Images([path], [1, 8, 6])[:][0, 0], expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_pixels_of_an_unknown_range_are_refused(dtype, tmp_path):
+    (image := Image.fromarray(GREY.astype(dtype))).save(tmp_path / "a.tif")
+    for source in image, tmp_path / "a.tif":
+        with pytest.raises(ValueError, match="32 bits, whose range is unknown"):
+            Images([source], [1, 32, 48])[:]
 
 
 def test_default_dims(tmp_path):
@@ -132,6 +156,7 @@ def test_a_folder_trains_as_its_arrays_do_and_the_model_remembers_how(tmp_path):
         ".DS_Store",
         "red/Thumbs.db",
         "red/._00.png",
+        "red/Icon\r",
         ".ipynb_checkpoints/a.png",
         "notes.txt",
     ):
@@ -150,8 +175,13 @@ def test_a_folder_trains_as_its_arrays_do_and_the_model_remembers_how(tmp_path):
     assert model.train_step({"samples": files[-2:], "labels": ["red", "red"]}) < 0.1
     with pytest.raises(ValueError, match="does not know how to resize and scale images"):
         plain.predict({"samples": files}, "y")
+    for scaled in raw / 255, Sliceable(raw / 255):  # as a PyTorch tensor is
+        with pytest.raises(ValueError, match="takes pixels from 0 to 255, but"):
+            model.predict({"samples": scaled}, "y")
+    model.epochs = 0
+    train(model, {"test": UserList((x, 0) for x in raw)})
     with pytest.raises(ValueError, match="takes pixels from 0 to 255, but"):
-        model.predict({"samples": raw / 255}, "y")
+        train(model, {"test": UserList((x / 255, 0) for x in raw)})
     with pytest.raises(ValueError, match=r"takes images with the dims \[3, 8, 8\]"):
         train(model, lbann.ImageFolder(folder.path, size=4))
 
@@ -248,6 +278,43 @@ def test_parts_and_classes_are_found(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("tops", "modes"),
+    [
+        ("test_set training_set", ["test", "train"]),
+        ("seg_test seg_train", ["test", "train"]),
+        ("TrainImages ValImages", ["train", "validate"]),
+        ("train2017 val2017", ["train", "validate"]),
+        ("bullet_train test_tube", None),
+    ],
+)
+def test_parts_may_have_longer_names_that_match(tops, modes, tmp_path):
+    for top in tops.split():
+        write_colours(tmp_path / top, 1)
+    folder = lbann.ImageFolder(tmp_path)
+    assert folder.modes == (modes or ["train"])
+    assert folder.classes == (list(COLOURS) if modes else tops.split())
+
+
+@pytest.mark.parametrize(
+    ("filled", "empty", "note"),
+    [
+        ([""], ["cyan"], "that have no images: 'cyan'"),
+        (["train"], ["val/red"], "that have no images: 'val'"),
+        (["pets"], [], "pets; if its subfolders are the classes"),
+        (["a/train", "a/test", "b/train"], [], "Taking 'test', 'train' within each class"),
+    ],
+)
+def test_a_doubtful_layout_gets_a_note(filled, empty, note, tmp_path):
+    for name in filled:
+        write_colours(tmp_path / name, 1)
+    for name in empty:
+        (tmp_path / name).mkdir(parents=True)
+    (folder := lbann.ImageFolder(tmp_path)).parts()
+    (found,) = folder.notes
+    assert note in found
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"augment": "flips"}, "did you mean 'flip'"),
@@ -294,6 +361,14 @@ def test_the_commands_train_resume_fine_tune_and_predict(tmp_path, monkeypatch, 
     assert predictions("data/val/all.csv") == expected
     assert command("predict saved --data data/val/red/01.png -o one.csv") == 0
     assert predictions("one.csv") == {"01.png": "red"}
+    shutil.copytree("data/val", "new/test")
+    for loose in "new/a.bmp", "new/test/b.bmp":
+        saved(COLOUR)(loose)
+    assert command("predict saved --data new -o new.csv") == 0
+    assert predictions("new.csv").keys() == {f"test/{name}" for name in [*expected, "b.bmp"]}
+    assert "only the test part, and not the 1 other image(s)" in capsys.readouterr().err
+    assert command(f"{training} 5 --tensorboard {max((tmp_path / 'saved').glob('*/*.0*'))}") != 0
+    assert "--tensorboard would write into a checkpoint" in capsys.readouterr().err
     files[0].unlink()
     assert command(f"{training} 5") != 0
     assert "is of other data" in capsys.readouterr().err

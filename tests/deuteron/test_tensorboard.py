@@ -85,3 +85,9 @@ def test_a_bad_folder_is_refused_at_once_and_a_later_failure_costs_no_training(t
     with pytest.raises(OSError, match=r"cannot write .*events\.out"):
         train(tmp_path / "runs", Remove())
     assert epochs == [1, 2]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train("~/runs")
+    assert "train/objective" in curves(tmp_path / "runs")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deuteron.data.formats.limits import DataError
 from deuteron.data.tabular.scaling import Scaling
@@ -29,6 +30,17 @@ SUFFIXES = {
 _FORMATS = "JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "HEIF"
 _PROBES = 64  # the images that a default is taken from
 _LARGEST_KEPT, _USUAL_SIDE = 256, 64
+
+_PHOTOMETRIC, _ORIENTATION = 262, 274  # tags of TIFF and EXIF
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 @dataclass(frozen=True)
@@ -80,13 +92,7 @@ def decoded(source: Any, channels: int, least_side: int | None) -> Image:
 
     image = _upright(source, least_side)
     if image.mode[0] in "IF":
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise DataError(
-                f"{source} has pixels of 32 bits, whose range is unknown; save it with 8 or 16, "
-                "or pass arrays"
-            )
-        return PIL.Image.fromarray((values / 257).astype(np.float32))
+        return PIL.Image.fromarray(_deep_grey(image, source))
     if image.has_transparency_data:
         white = PIL.Image.new("RGBA", image.size, "white")
         image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
@@ -94,20 +100,46 @@ def decoded(source: Any, channels: int, least_side: int | None) -> Image:
     return image.convert("L" if channels == 1 else "RGB")
 
 
+def _deep_grey(image: Image, source: Any) -> NDArray[Any]:
+    """Bring grey of 16 bits to between 0 and 255. Pillow's own conversion would clip it."""
+    if not image.mode.startswith("I;16") and (image.mode, image.format) != ("I", "PPM"):
+        raise DataError(
+            f"{source} has signed pixels or pixels of 32 bits, whose range is unknown; save it "
+            "with 8 or 16 unsigned bits, or pass arrays"
+        )
+    values = np.asarray(image)
+    zero_is_white = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
+    grey = (65535 - values if zero_is_white else values).astype(np.float32) / 257
+    grey[values == image.info.get("transparency", -1)] = 255
+    return grey
+
+
 def _upright(source: Any, least_side: int | None) -> Image:
     import PIL.Image
-    from PIL.ImageOps import exif_transpose
 
     if isinstance(source, PIL.Image.Image):
-        return exif_transpose(source)
+        return _turned(source)
     PIL.Image.init()
+    formats = [name for name in _FORMATS if name in PIL.Image.OPEN]
     try:
-        with PIL.Image.open(source, formats=[f for f in _FORMATS if f in PIL.Image.OPEN]) as image:
+        # Given a name, Pillow maps a raw TIFF into memory, and scrambles one that is on its side.
+        with open(source, "rb") as file, PIL.Image.open(file, formats=formats) as image:
             if least_side:
                 image.draft(None, (least_side, least_side))
-            return exif_transpose(image)
+            return _turned(image)
     except PIL.UnidentifiedImageError:
         problem = "it is empty, damaged or of a format that Pillow cannot read"
     except Exception as error:  # a decoder may raise anything
         problem = getattr(error, "strerror", None) or str(error)
     raise DataError(f"cannot read the image {source}: {problem}. Save it again, or remove it")
+
+
+def _turned(image: Image) -> Image:
+    """Apply the EXIF orientation. Pillow's `exif_transpose` fails if any other tag is malformed."""
+    from PIL.Image import Transpose
+
+    image.load()  # which turns a TIFF already
+    if turn := _TURNS.get(image.getexif().get(_ORIENTATION, 1)):
+        image = image.transpose(Transpose[turn])
+        image.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    return image

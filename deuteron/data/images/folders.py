@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +13,8 @@ from deuteron.data.formats.limits import DataError
 from deuteron.data.formats.source import listed
 from deuteron.data.images.augmentation import Augmentation
 from deuteron.data.images.decoding import SUFFIXES, ImageFormat, usual_dims
+from deuteron.data.images.listing import entries, modes_of, walk
 from operators.declared.arguments import Argument
-
-_PARTS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validate", "validation"), "validate"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_OF_THE_SYSTEM = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE)
-_OTHER_DATA = re.compile(r"\.parq(uet)?$|\.pq$|^part-[^.]*$|(images|labels)[-_.]idx", re.IGNORECASE)
 
 
 class Part(NamedTuple):
@@ -87,6 +79,10 @@ class ImageFolder:
             )
         return self._part(self.path / top, [(f[1:], x) for f, x in self._images if f[:1] == (top,)])
 
+    def files_of(self, mode: str) -> list[str]:
+        """List all images in that part's subfolder, with or without a class."""
+        return [x for folders, x in self._images if folders[:1] == (self._modes.get(mode),)]
+
     def parts(self) -> dict[str, Part]:
         """Return all parts, but for one that lacks the classes of "train", as a contest's may."""
         parts = {mode: self.part(mode) for mode in dict.fromkeys(["train", *self.modes])}
@@ -113,12 +109,13 @@ class ImageFolder:
     def _find_parts(self) -> dict[str, str]:
         """Return each part's subfolder. One named train may also be a class, beside bus and car."""
         tops = sorted({folders[0] for folders, _ in self._images if folders})
-        modes = {top: _PARTS[top.lower()] for top in tops if top.lower() in _PARTS}
+        modes = modes_of(tops)
         has_classes = any(f[1:] and modes.get(f[0]) == "train" for f, _ in self._images)
         if not modes or (len(modes) < len(tops) and not has_classes):
             return {}
         if len(set(modes.values())) < len(modes):
             raise DataError(f"{self.path} has {listed(list(modes))}; keep one for each part")
+        self._note_empty(self.path, tops)
         self._leave_out([x for f, x in self._images if not f or f[0] not in modes], "in no part")
         return {mode: top for top, mode in modes.items()}
 
@@ -127,7 +124,7 @@ class ImageFolder:
         if not self.path.is_dir():
             raise DataError(f"there is no folder {self.path}")
         images, others = [], Counter[str]()
-        for folders, file in _walk(self.path):
+        for folders, file in walk(self.path):
             if (suffix := os.path.splitext(file)[1].lower()) in SUFFIXES:
                 images.append((folders, file))
             elif folders:
@@ -136,7 +133,7 @@ class ImageFolder:
             raise DataError(f"{self.path} holds no images, such as .jpg or .png files")
         if others:
             kinds = listed([suffix for suffix, _ in others.most_common()])
-            self.notes.append(f"Leaving out {others.total():,} file(s) that are no images: {kinds}")
+            self._note(f"Leaving out {others.total():,} file(s) that are no images: {kinds}")
         return images
 
     def _part(self, folder: Path, images: list[tuple[tuple[str, ...], str]]) -> Part:
@@ -144,34 +141,35 @@ class ImageFolder:
         if len(loose) == len(images):
             return Part(loose, None)
         self._leave_out(loose, f"in no subfolder of {folder.name}")
+        self._note_oddities(folder, {folders for folders, _ in images if folders})
         # macOS stores an accent apart from its letter.
         pairs = [(x, unicodedata.normalize("NFC", folders[0])) for folders, x in images if folders]
         return Part([file for file, _ in pairs], [label for _, label in pairs])
 
+    def _note_oddities(self, folder: Path, places: set[tuple[str, ...]]) -> None:
+        """Tell where the subfolders may not be the classes that the user has in mind."""
+        classes = {place[0] for place in places}
+        self._note_empty(folder, classes)
+        inner = sorted({place[1] for place in places if place[1:]})
+        if len(classes) == 1 and len(inner) > 1:
+            self._note(
+                f"All images are in {folder / min(classes)}; if its subfolders are the classes or "
+                "the parts, name that folder"
+            )
+        elif len(set((parts := modes_of(inner)).values())) > 1:
+            self._note(
+                f"Taking {listed(list(parts))} within each class of {folder} together; to keep "
+                "parts apart, put the classes within them"
+            )
+
+    def _note_empty(self, folder: Path, used: Collection[str]) -> None:
+        if empty := [x.name for x in entries(folder) if x.is_dir() and x.name not in used]:
+            self._note(f"Leaving out subfolders of {folder} that have no images: {listed(empty)}")
+
     def _leave_out(self, files: list[str], why: str) -> None:
         if files:
-            note = f"Leaving out {len(files):,} image(s) that are {why}, such as {files[0]}"
-            self.notes += [note] * (note not in self.notes)
+            self._note(f"Leaving out {len(files):,} image(s) that are {why}, such as {files[0]}")
 
-
-def holds_images(path: Path) -> bool:
-    """Tell an image, or a folder of them, from other data. A table's folder may have some plots."""
-    if not path.is_dir():
-        return path.suffix.lower() in SUFFIXES
-    names = [os.path.basename(file) for _, file in _walk(path)]
-    images = sum(os.path.splitext(name)[1].lower() in SUFFIXES for name in names)
-    return images > 10 * sum(bool(_OTHER_DATA.search(name)) for name in names)
-
-
-def _walk(
-    folder: Path, within: tuple[str, ...] = (), above: tuple[Path, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Yield all files in the order of their names. Links are followed, but not in a circle."""
-    if (real := folder.resolve()) not in above:
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if _OF_THE_SYSTEM.fullmatch(entry.name):
-                continue
-            if entry.is_dir():
-                yield from _walk(Path(entry), (*within, entry.name), (*above, real))
-            else:
-                yield within, entry.path
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)

@@ -68,7 +68,7 @@ class CallbackTensorBoard(Callback):
 
     def _open(self, model: BaseModel) -> None:
         with failing_together(comm := model.grid.comm):
-            log = _EventFile(Path(self.directory)) if comm.rank == 0 else None
+            log = _EventFile(Path(self.directory).expanduser()) if comm.rank == 0 else None
         self._log, self._written = log, dict[str, int]()
 
 

@@ -193,6 +193,16 @@ def test_only_fields_of_indices_are_integers(path):
     assert_allclose(served(path, batch)["y"], model.predict(batch, y), rtol=1e-5)
 
 
+def test_a_field_that_a_module_took_without_an_axis_has_none(path):
+    step, gain = (lbann.Input(data_field=name, dims=1) for name in ("step", "gain"))
+    vector = lbann.Embedding(step, num_embeddings=9, embedding_dim=2)
+    model = set_up(layers=lbann.Identity(vector * gain, name="y"))
+    model.data_info["scalar_fields"] = ["step", "gain"]  # as from_torch notes them
+    model.export_onnx(path)
+    batch = {"step": np.array([0, 7, 3]), "gain": np.array([0.5, 2, -1])}
+    assert_allclose(served(path, batch)["y"], model.predict(batch, "y"), rtol=1e-6)
+
+
 def test_what_only_training_reads_is_left_out(path):
     y = lbann.TrainingSwitch(Offset(field("teacher")), field(), name="y")
     assert signature(set_up(layers=y), path) == ({"samples": "float32"}, ["y"])

@@ -30,6 +30,7 @@ from layers import Input, Layer
 from layers.layer import Dims
 
 _DTYPES = "field_dtypes"  # of the tensors in an imported module's example that are not floats
+_SCALARS = "scalar_fields"  # those of its tensors that have no axis but the batch's
 _MOST_SPREADS = 2**14  # beyond this offset, float32 rounds by more than a thousandth of a spread
 
 
@@ -87,8 +88,8 @@ class Preprocessing:
         return y
 
     def _input(self, name: str, dtype: np.dtype[Any], dims: Dims) -> Value:
-        self.inputs.append(Value(name, dtype, dims))
-        return self.inputs[-1]
+        self.inputs.append(Value(name, dtype, () if name in self._info.get(_SCALARS, ()) else dims))
+        return self._graph.reshape(self.inputs[-1], dims)
 
     def _scaling(self, field: str) -> Scaling:
         if field == "samples" and (images := image_format(self._info)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -52,6 +53,8 @@ def train_step(
                 f"{callback.label} acts only in run(...), and not in train_step; call model.save "
                 "and deuteron.load in your loop, and add the callback when a run begins"
             )
+    if not aim.terms and session.optimizers:
+        warnings.warn("the model has no objective_function, so it learns nothing", stacklevel=4)
     size = _epoch_size(model, session)
     if learn_rate is None:
         rates = session.next_rates(model)

@@ -310,3 +310,11 @@ def test_clipping_may_name_weights_that_a_step_leaves_alone():
     for model in clipped, plain:
         model.train_step(BATCHES[0], "generator", GENERATOR)
     assert_same_weights(clipped.get_weights(), plain.get_weights())
+
+
+def test_a_step_without_any_objective_warns():
+    y = lbann.FullyConnected(lbann.Input(data_field="samples", dims=2), num_neurons=1)
+    (model := lbann.Model(layers=y)).setup(1, optimizer=lbann.AdamW())
+    with pytest.warns(UserWarning, match="no objective_function, so it learns nothing") as told:
+        model.train_step({"samples": np.ones((1, 2))})
+    assert told[0].filename == __file__

@@ -141,6 +141,18 @@ class Arithmetic(Declared, Unbound):
     def __invert__(self) -> Layer:
         return made("LogicalNot", self)
 
+    def __mod__(self, other: Operand) -> Layer:
+        return _remainder(self, other)
+
+    def __rmod__(self, other: Operand) -> Layer:
+        return _remainder(other, self)
+
+    def __floordiv__(self, other: Operand) -> Layer:
+        return _floored_quotient(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Layer:
+        return _floored_quotient(other, self)
+
     def __matmul__(self, other: Operand) -> Layer:
         return _product(self, other)
 
@@ -288,6 +300,16 @@ def _reduced(x: Arithmetic, mode: str, axis: Axes, keepdims: bool) -> Layer:
         x, axis = Arithmetic.flatten(x), 0
     axes = as_list(range(Arithmetic.ndim.compute(x)) if axis is None else axis)
     return made("MultiDimReduction", x, axes=axes, mode=mode, keepdims=keepdims) if axes else x
+
+
+def _remainder(a: Operand, b: Operand) -> Layer:
+    """Python's `%`, which has the sign of b. That of `Mod` has the sign of a."""
+    rest, b = combined("Mod", a, b), _checked(b)
+    return made("Select", *broadcast(made("Sign", rest) * b < 0, rest + b, rest), value=1)
+
+
+def _floored_quotient(a: Operand, b: Operand) -> Layer:
+    return made("Round", (a - _remainder(a, b)) / b)  # a/b itself may round up to the next integer
 
 
 def _product(a: Operand, b: Operand) -> Layer:

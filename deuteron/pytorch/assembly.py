@@ -11,18 +11,16 @@ from torch.export.graph_signature import InputKind
 
 import layers
 from deuteron.model import Model
-from deuteron.objective import Metric
 from deuteron.pytorch.conversion import Conversion
+from deuteron.pytorch.objectives import check_loss, objective
 from deuteron.pytorch.operations import Listing, Operation, given, merged
 from deuteron.pytorch.parameters import Parameter, StoredTwoWays
 from deuteron.pytorch.sizes import BatchAxis, Known
 from deuteron.pytorch.tensors import Tensor
-from deuteron.pytorch.tracing import PREFIX, example_fields, exported
+from deuteron.pytorch.tracing import PREFIX, by_keyword, example_fields, exported
 from layers import Layer
 from layers.graph import after_dependencies
-from operators.declared.arguments import unknown
 
-_LOSSES = "cross_entropy", "mse"
 _COUNTER = "num_batches_tracked"  # which load_state_dict does not miss
 
 
@@ -31,10 +29,9 @@ def imported(
 ) -> Model:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, not {module!r}")
-    is_ours = callable(loss) and not getattr(loss, "__module__", "").startswith("torch.")
-    if not (loss is None or loss in _LOSSES or is_ours):
-        raise ValueError(f"{unknown('loss', loss, _LOSSES)}, or pass a function of a layer")
+    check_loss(loss)
     module = getattr(module, "_orig_mod", module)  # within torch.compile's wrapper
+    example = by_keyword(module, example)
     fields, flat = example_fields(example), set[str]()
     programs = exported(module, fields, isinstance(example, Mapping))
     while True:
@@ -43,10 +40,12 @@ def imported(
             break
         except StoredTwoWays as conflict:
             flat.add(conflict.args[0])
-    objective, metrics = _loss(loss, graph.outputs[0])
-    model = Model(1, graph.ends(), objective_function=objective, metrics=metrics)
+    total, metrics = objective(loss, graph.outputs, graph.main, graph.unused)
+    model = Model(1, graph.ends(), objective_function=total, metrics=metrics)
     if whole := {k: str(x.dtype)[6:] for k, x in graph.fields.items() if not x.is_floating_point()}:
         model.data_info["field_dtypes"] = whole  # for an export to take the same
+    if scalars := [name for name, x in graph.fields.items() if x.ndim == 1]:
+        model.data_info["scalar_fields"] = scalars
     model.data_info["outputs"] = ["output"]
     if graph.tied:
         model.data_info["tied"] = graph.tied
@@ -60,6 +59,7 @@ class _Graph:
         self, module: Any, fields: dict[str, Any], programs: Any, flat: set[str], users: Any
     ) -> None:
         self._conversion = conversion = Conversion(users)
+        self.unused = conversion.unused
         self._parameters: dict[int, Parameter] = {}  # by the id of the tensor
         self._sources: dict[Any, Operation] = {}
         self._state, self.tied = module.state_dict(keep_vars=True), dict[str, str]()
@@ -77,14 +77,15 @@ class _Graph:
         main = "output.logits" if "output.logits" in others else next(iter(others))
         if main not in results:  # such as the first of a tuple, in training alone
             results[main] = results.pop(next(iter(results)))
+        self.main = results[main]
         ends: dict[str, Any] = {}
         for name in dict.fromkeys([main, *others, *results]):
             call = results.get(name) or others[name]
             ends[name] = conversion.result(join(call, others.get(name, call)))
         if conversion.failures:
             raise NotImplementedError(conversion.report())
-        self.outputs = [
-            layers.Identity(layer, name="output" if name == main else conversion.unused(name))
+        self.outputs: list[Layer] = [
+            layers.Identity(layer, name="output" if name == main else self.unused(name))
             for name, layer in ends.items()
         ]
         self._prune()
@@ -101,8 +102,7 @@ class _Graph:
         targets = dict(zip(sources, program.graph_signature.input_specs, strict=True))
         for source, change in listing.changed:
             spec = targets[source]
-            is_state = spec.kind in (InputKind.PARAMETER, InputKind.BUFFER)
-            if is_state and not spec.target.endswith(_COUNTER):
+            if spec.kind is not InputKind.USER_INPUT and not spec.target.endswith(_COUNTER):
                 reason = f"it changes {spec.target.removeprefix(PREFIX)}, which only batch norm may"
                 self._conversion.failures.append((change, reason))
         keys = program.call_spec.out_spec.context
@@ -112,7 +112,7 @@ class _Graph:
         if name not in self._sources:
             example = self.fields[name]
             layer = layers.Input(data_field=name, dims=example.shape[1:] or 1)
-            layer.name = self._conversion.unused(name)
+            layer.name = self.unused(name)
             self._conversion.named.add(layer)
             tensor = Tensor.of(layer, (1, *example.shape[1:]))
             tensor = replace(tensor, batch=BatchAxis(0), dtype=example.dtype)
@@ -142,28 +142,9 @@ class _Graph:
             layers.WeightsLayer(
                 dims=p.shape or 1,
                 weights=Parameter(p.name, p.tensor).weights(),
-                name=self._conversion.unused(p.name),
+                name=self.unused(p.name),
                 freeze=True,
             )
             for p in unused
         )
         return [*self.outputs, *kept]
-
-
-def _loss(loss: Any, output: Layer) -> tuple[Any, list[Metric]]:
-    if loss == "mse":
-        responses = layers.Input(data_field="responses", dims=output.shape)
-        return layers.MeanSquaredError(output, responses), []
-    if loss != "cross_entropy":
-        return loss and loss(output), []
-    scores, last = output, output.parents[0]
-    while isinstance(last, layers.Reshape | layers.Dropout):
-        last = last.parents[0]
-    is_by_token = isinstance(last, layers.ChannelwiseFullyConnected)
-    if len(output.shape) > 1 and not (is_by_token and last.shape[-1] == output.shape[-1]):
-        scores = layers.TensorPermute(output, axes=[*range(1, len(output.shape)), 0])
-    labels = layers.Input(data_field="labels", dims=scores.shape[:-1] or 1)
-    metrics = []
-    if len(output.shape) == 1:
-        metrics.append(Metric(layers.CategoricalAccuracy(output, labels) * 100, "accuracy", "%"))
-    return layers.SoftmaxCrossEntropy(scores, labels), metrics

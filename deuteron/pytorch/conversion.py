@@ -211,7 +211,8 @@ class Conversion:
             known = dict(zip(inputs, tensors, strict=True))
             both = mapped(Operation, known.__getitem__, (call.args, call.kwargs))
             args, kwargs = mapped(Known, lambda size: _symbol(size, tensors), both)
-            return define(*args, **kwargs)
+            result = define(*args, **kwargs)
+            return tuple(result) if isinstance(result, tuple) else result  # not a named one
 
         try:
             with (

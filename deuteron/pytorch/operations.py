@@ -155,7 +155,8 @@ class Listing:
         ):
             call = self._derived(call, torch.ops.aten.detach.default, call)
         if is_in_place(call.target) and torch.Tag.inplace_view not in call.target.tags:
-            first, now = self._bases[memory := _memory(call.fake)]
+            # A tensor that is a plain attribute gets new memory at its first change.
+            first, now = self._bases.get(memory := _memory(call.fake), call.args[:1] * 2)
             geometries = _geometry(first.fake), _geometry(call.fake)
             if geometries[0].many != geometries[1].many:
                 now = self._derived(replace(call, fake=first.fake), written, now, call, *geometries)

@@ -27,7 +27,8 @@ class MixesSamples(Unsupported):
     def __init__(self) -> None:
         super().__init__(
             "it mixes the samples of a batch, or depends on their number or order. Layers compute "
-            "each sample by itself; leave a mean over the batch to loss="
+            "each sample by itself; leave a mean over the batch to loss=, and give a loss within "
+            'the module reduction="none"'
         )
 
 

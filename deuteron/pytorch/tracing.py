@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -12,10 +12,27 @@ import numpy as np
 import torch
 from torch.export.graph_signature import InputKind
 
+from deuteron.pytorch import blind_spots
 from deuteron.pytorch.sizes import MANY
 
 PREFIX = "module."
 """What the export puts before the names of the module's parts."""
+
+
+def by_keyword(module: Any, example: Any) -> Any:
+    """Name the parts of a tuple after `forward`'s parameters. One alone is the example itself."""
+    if not isinstance(example, tuple | list) or not example:
+        return example
+    if len(example) == 1:
+        return example[0]
+    parameters = inspect.signature(module.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if len(example) > len(names):
+        raise TypeError(
+            f"the example has {len(example)} parts, but forward names only {names}; leave out "
+            "the labels, and pass further inputs in a dict by keyword"
+        )
+    return dict(zip(names, example, strict=False))
 
 
 def example_fields(example: Any) -> dict[str, Any]:
@@ -25,14 +42,21 @@ def example_fields(example: Any) -> dict[str, Any]:
     tensors = {name: x for name, x in fields.items() if isinstance(x, torch.Tensor)}
     if not tensors:
         raise TypeError(
-            "the example must be a tensor with a batch axis, or a dict of such tensors by the "
-            f"keywords of forward, not a {type(example).__name__} without any"
+            "the example must be a tensor with a batch axis, or a tuple or dict of such tensors "
+            f"for forward's arguments, not a {type(example).__name__} without any"
         )
+    for name in fields.keys() - tensors.keys():
+        if any(_named_tensors(fields[name], name)):
+            raise TypeError(
+                f"the example's {name} holds tensors, which would become constants; wrap the "
+                "module in one that takes each as an argument"
+            )
     counts = {name: len(x) if x.ndim and x.numel() else 0 for name, x in tensors.items()}
     if len(set(counts.values())) > 1 or 0 in counts.values():
         shapes = ", ".join(f"{name} has {tuple(x.shape)}" for name, x in tensors.items())
         raise ValueError(
-            f"each tensor of the example needs the same batch axis first, but {shapes}"
+            f"each tensor of the example needs the same batch axis first, but {shapes}; let the "
+            "module keep what all samples share, such as a causal mask, as a buffer"
         )
     return fields | {k: x.detach()[:1].repeat_interleave(MANY, 0) for k, x in tensors.items()}
 
@@ -44,8 +68,12 @@ class _Caller(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.module, self._by_keyword = module, by_keyword
         self._options = {k: x for k, x in fields.items() if not isinstance(x, torch.Tensor)}
+        self.watch = blind_spots.Watch()
 
     def forward(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        return self.watch.call(self.module, partial(self._results, tensors))
+
+    def _results(self, tensors: dict[str, Any]) -> dict[str, Any]:
         if self._by_keyword:
             return dict(_named_tensors(self.module(**tensors, **self._options), "output"))
         return dict(_named_tensors(self.module(tensors["samples"]), "output"))
@@ -65,39 +93,54 @@ def exported(module: Any, fields: dict[str, Any], by_keyword: bool) -> tuple[Any
     """Export both modes. Parts that are in `eval()` within a training module stay so."""
     caller, modes = _Caller(module, fields, by_keyword), {m: m.training for m in module.modules()}
     try:
-        if not module.training:
-            module.train()
-        training = _export(caller, fields)
-        module.eval()
-        return training, _export(caller, fields)
+        with blind_spots.without_shortcuts(), blind_spots.warning_of_other_randomness():
+            if not module.training:
+                module.train()
+            training, sums = _export(caller, fields), _sums(module)
+            module.eval()
+            if _sums(module) != sums:
+                raise ValueError(
+                    "the module changes its weights in eval(), as when it merges an adapter; "
+                    "switch that off"
+                )
+            return training, _export(caller, fields)
     finally:
+        module.train(modes[module])
         for part, mode in modes.items():
             part.training = mode
 
 
+def _sums(module: Any) -> list[str]:
+    return [repr(p.detach().sum().item()) for p in module.parameters()]  # so that NaN equals NaN
+
+
 def _export(caller: Any, fields: dict[str, Any]) -> Any:
     tensors = {name: x for name, x in fields.items() if isinstance(x, torch.Tensor)}
-    shapes = {name: {0: torch.export.Dim.AUTO} for name in tensors}
+    caller.watch = watch = blind_spots.Watch()
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")  # PyTorch warns of its own recurrent layers
-        export = partial(torch.export.export, caller, (tensors,), dynamic_shapes=(shapes,))
-        try:
-            program = export()
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise ValueError(
-                f"torch.export cannot trace the module: {cause}. Check that the example has a "
-                "batch axis first, and that the module runs on it and never branches on values"
-            ) from error
-        if not _takes_any_batch(program):
-            with contextlib.suppress(Exception):
-                program = export(strict=True)  # which is slower, but can follow len(x)
-    if not _takes_any_batch(program):
+        for watch.follows_len in (False, True):
+            if _takes_any_batch(program := _traced(caller, tensors)):
+                watch.check(caller, program, tensors)
+                return program
+    raise ValueError(
+        "the module works for some batch sizes only, or the example has no batch axis first; "
+        "take the batch size from x.shape[0] or -1, and never branch or loop on it"
+    )
+
+
+def _traced(caller: Any, tensors: dict[str, Any]) -> Any:
+    shapes = {name: {0: torch.export.Dim.AUTO} for name in tensors}
+    try:
+        return torch.export.export(caller, (tensors,), dynamic_shapes=(shapes,))
+    except blind_spots.LeftOut:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise ValueError(
-            "the module works for some batch sizes only, or the example has no batch axis first; "
-            "take the batch size from x.shape[0] or -1, and never branch or loop on it"
-        )
-    return program
+            f"torch.export cannot trace the module: {cause}. Check that the example has a "
+            "batch axis first, and that the module runs on it and never branches on values"
+        ) from error
 
 
 def _takes_any_batch(program: Any) -> bool:

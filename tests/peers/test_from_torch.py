@@ -1,6 +1,7 @@
 """Whole PyTorch models as ours: training on several ranks, storing, exporting, and refusals."""
 
 import copy
+import random
 import re
 
 import numpy as np
@@ -235,24 +236,82 @@ def test_the_classes_of_tokens_come_last_and_labels_may_be_ignored():
     assert found == pytest.approx(F.cross_entropy(module(x).mT, labels).item())
 
 
+@pytest.mark.parametrize(
+    ("text", "axis"),
+    [
+        ("(m.dense(x) / 2).tanh().log_softmax(-1)", 2),
+        ("torch.stack([m.dense(token) for token in x.unbind(1)], 1)", 2),
+        ("(x.transpose(0, 1) @ m.dense.weight).transpose(0, 1)", 2),
+        ("m.dense(x).mT.contiguous()", 1),
+        ("F.interpolate(m.conv(m.dense(x)), 3, mode='linear')", 1),
+    ],
+)
+def test_the_axis_of_classes_is_found_where_all_extents_are_equal(text, axis):
+    parts = {"dense": nn.Linear(3, 3), "conv": nn.Conv1d(3, 3, 1)}
+    module = Formula(lambda m, x: eval(text, globals() | {"m": m, "x": x}), **parts)
+    x, labels = torch.randn(3, 3, 3), torch.randint(3, (3, 3))
+    (model := lbann.from_torch(module, x, "cross_entropy")).setup(3)
+    expected = F.cross_entropy(module(x).movedim(axis, 1), labels).item()
+    assert model.gradients({"samples": x, "labels": labels})[0] == pytest.approx(expected)
+
+
+def test_a_tuple_gives_several_inputs_and_a_loss_gets_several_results():
+    class Pair(nn.Linear):
+        def forward(self, image, step, gain=1):
+            self.seen = super().forward(image)  # kept for a look, which is no state
+            return self.seen, gain * step
+
+    module, image, step = Pair(2, 1), torch.randn(3, 2), torch.arange(3)
+    (model := lbann.from_torch(module, (image, step, 2), lambda y, t: y * t)).setup(3)
+    y, t = module(image, step, 2)
+    found = model.gradients({"image": image, "step": step})[0]
+    assert found == pytest.approx((y[:, 0] * t).mean().item())
+
+
+def test_a_function_of_autograd_is_imported_only_if_its_backward_is_the_derivative():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: 2 * x)
+        backward = staticmethod(lambda context, gradient: slope * gradient)
+
+    module = Formula(lambda m, x: Doubled.apply(m.norm(x)), norm=nn.BatchNorm1d(3))
+    slope, x = 2, torch.randn(4, 3).double()
+    imported_alike(module, x)
+    slope = -2
+    with pytest.raises(ValueError, match="backward of Doubled is not the derivative"):
+        lbann.from_torch(module, x)
+
+
+def test_recurrent_layers_drop_in_between_and_other_randomness_gets_a_warning():
+    def forward(m, x):
+        return m.rnn(x)[0].reshape(len(x), 2), torch.randint_like(x, 2, 5), x * random.random()
+
+    module = Formula(forward, rnn=nn.RNN(2, 2, 2, dropout=0.5, batch_first=True))
+    x = torch.ones(2000, 1, 2)
+    with pytest.warns(UserWarning, match="repeats one draw"):
+        (model := lbann.from_torch(module, x)).setup(len(x))
+    for training in (True, False):
+        found = model.predict({"samples": x}, "output", training=training)
+        expected = module.train(training)(x)[0].detach().double().numpy()
+        assert_allclose(found.astype(float).std(0), expected.std(0), 0.1, 1e-6)
+    assert np.unique(model.predict({"samples": x}, "output.1")).tolist() == [2, 3, 4]
+
+
 def test_one_error_lists_all_that_is_unsupported_and_a_converter_mends_it(monkeypatch):
     def forward(m, x):
-        y = torch.erfc(x)
+        y = torch.hypot(x, x)
         return y + torch.lgamma(x).sin() + x[x > 0].sum()
 
     with pytest.raises(NotImplementedError, match="3 operation") as caught:
         lbann.from_torch(Formula(forward), torch.ones(1, 3))
     line = forward.__code__.co_firstlineno + 1
-    assert f"aten.erfc: there is no converter for it\n    {__file__}:{line}: y = " in str(
+    assert f"aten.hypot: there is no converter for it\n    {__file__}:{line}: y = " in str(
         caught.value
     )
     assert "aten.lgamma" in str(caught.value)
     assert "depends on the data" in str(caught.value)
     monkeypatch.setattr("deuteron.pytorch._users_converters", {})
-    register_converter(torch.ops.aten.erfc)(lambda x: 1 - lbann.Erf(x))
-    imported_alike(
-        Formula(lambda m, x: (x * m.w).erfc(), w=parameter(3)), torch.randn(2, 3).double()
-    )
+    register_converter(torch.ops.aten.hypot)(lambda a, b: lbann.Sqrt(a * a + b * b))
+    imported_alike(Formula(lambda m, x: x.hypot(m.w), w=parameter(3)), torch.randn(2, 3).double())
 
 
 @pytest.mark.parametrize(
@@ -281,6 +340,17 @@ def test_what_mixes_samples_is_refused(text):
         lbann.from_torch(Formula(lambda m, x: eval(text, globals(), {"x": x})), torch.ones(2, 4))
 
 
+def remembering(m, x):
+    m.last = m.last + x
+    return m.last
+
+
+class Merging(nn.Linear):
+    def train(self, mode=True):
+        self.weight.data += self.training - mode
+        return super().train(mode)
+
+
 def counting(m, x):
     m.norm.running_mean += 1
     return x + m.norm.running_mean
@@ -292,7 +362,25 @@ def counting(m, x):
         (nn.Linear, torch.ones(1, 2), None, "takes a torch.nn.Module"),
         (nn.Linear(2, 2), torch.ones(2), None, "has a batch axis first"),
         (nn.Linear(2, 2), torch.ones(1, 5), None, "that the module runs on it"),
-        (nn.Linear(2, 2), (torch.ones(1, 2),), None, "dict of such tensors"),
+        (nn.Linear(2, 2), 2, None, "dict of such tensors"),
+        (nn.Linear(2, 2), [torch.ones(1, 2), torch.ones(1)], None, "leave out the labels"),
+        (nn.GRU(2, 2), (torch.ones(1, 2), (torch.ones(1, 2),)), None, "hx holds tensors"),
+        (nn.Linear(2, 2), torch.ones(1, 2), lambda y, target: y, "read a target within"),
+        (nn.Linear(2, 2), torch.ones(1, 2), lambda y: None, "returned None"),
+        (Formula(remembering, last=0), torch.ones(1, 2), None, "keeps state .* in last"),
+        (
+            Formula(lambda m, x: x * m.n.add_(1), n=torch.ones(2)),
+            torch.ones(1, 2),
+            None,
+            "changes n",
+        ),
+        (Merging(2, 2), torch.ones(1, 2), None, "changes its weights in eval"),
+        (
+            Formula(lambda m, x: (x * m.w).register_hook(abs), w=parameter()),
+            torch.ones(1, 2),
+            None,
+            "hooks on gradients",
+        ),
         (nn.Linear(2, 2), {"a": torch.ones(1, 2), "b": torch.ones(2, 2)}, None, "same batch axis"),
         (nn.Linear(2, 2), torch.ones(1, 2), "crossentropy", "did you mean 'cross_entropy'"),
         (nn.Linear(2, 2), torch.ones(1, 2), nn.MSELoss(), "function of a layer"),

@@ -118,6 +118,16 @@ F.layer_norm(x, (5, 6)) + F.layer_norm(x, (6,), 1 + w[0], w[1]) + F.rms_norm(x, 
 F.group_norm(x, 2, w[0, :4]) + F.instance_norm(x) + F.local_response_norm(x, 3)
 F.mse_loss(x, p, reduction="none") + F.smooth_l1_loss(x, p, reduction="none")
 F.binary_cross_entropy_with_logits(x, p.tanh(), reduction="none")
+F.cross_entropy(x, x.argmin(1), w[0, :4].detach(), None, 1, None, "none", 0.1)
+F.cross_entropy(x, p.softmax(1), reduction="none") + F.nll_loss(x, p.argmax(1), reduction="none")
+x.erfc() + x.data * x + torch.logaddexp(x.masked_fill(x < 0, -math.inf), x)
+x.median(1)[0] + x.kthvalue(2, 1)[1] + x.take_along_dim(x.argmax(1, True)[..., :1], 1)[:, 0]
+torch.einsum("bte,btd,edf->btf", x[:, 0], x[:, 1], w[:, :, None] * w)
+F.conv_transpose2d(x, w.view(4, 3, 3, 1), w[0], (2, 3), (3, 0), (1, 2), 2, (2, 1))
+F.max_unpool2d(*F.max_pool2d(x, 3, 2, 1, return_indices=True), 3, 2, 1, (5, 6))
+sum(F.embedding_bag(p[:, 0, 0, :2].long(), w, mode=m, padding_idx=0) for m in ("mean", "max"))
+torch.distributions.Categorical(logits=x).entropy()
+torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=x.requires_grad)
 """
 
 
@@ -172,7 +182,12 @@ def by_mode(m, x):
     return (x.sin() * 2 if m.training else x.cos())[:, 1:] * (3 if m.training else 4)
 
 
-@pytest.mark.parametrize("function", [changed_in_place, without_gradient, by_mode])
+def into_another(m, x):
+    torch.add(x.detach(), 1, out=(y := torch.zeros_like(x)))
+    return x * y
+
+
+@pytest.mark.parametrize("function", [changed_in_place, without_gradient, by_mode, into_another])
 def test_statements(function):
     check(function)
 
@@ -215,6 +230,18 @@ MODULES = [
     ("nn.RMSNorm(6)", "m(x)"),
     ("nn.PReLU()", "m(x)"),
     ("tied()", "m[1](m[0](x[:, 0].abs().long()))"),
+    (
+        "nn.EmbeddingBag(9, 3, mode='sum')",
+        "m(x[:, 0].abs().long().view(-1, 6), None, x[:, 1].reshape(-1, 6)).view(-1, 5, 3)",
+    ),
+    (
+        "nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 7, 0.0, batch_first=True), 1)",
+        "m(x[:, 0], x.new_ones(5, 5).triu(1) > 0)",
+    ),
+    (
+        "nn.LSTM(6, 3, 2, dropout=0.5, bidirectional=True).eval()",
+        "m(x[:, 0, :1].transpose(0, 1))[1][1].transpose(0, 1)",
+    ),
     ("nn.MultiheadAttention(6, 2)", "m(*[x[:, 0].transpose(0, 1)] * 3)[0].transpose(0, 1)"),
     (
         "nn.MultiheadAttention(6, 3, batch_first=True)",

@@ -7,9 +7,11 @@ entries, several for several results, or NotImplemented to have PyTorch's defini
 
 from deuteron.pytorch.converters import (  # noqa: F401  (each enters its converters)
     attention,
+    embeddings,
     entrywise,
     indexing,
     lookups,
+    losses,
     norms,
     products,
     random,

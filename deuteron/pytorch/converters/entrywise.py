@@ -50,14 +50,13 @@ def _truncated(x: Layer) -> Any:
 
 
 def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    if rounding_mode == "floor":  # a/b itself may round up to the next integer
-        return lbann.Round((a - _remainder(a, b)) / b)
+    if rounding_mode == "floor":
+        return a // b
     return _truncated(a / b) if rounding_mode else a / b
 
 
-def _remainder(a: Any, b: Any) -> Any:
-    rest = combined("Mod", a, b)
-    return where(rest * b < 0, rest + b, rest)
+def _logaddexp(a: Any, b: Any) -> Any:
+    return combined("Max", a, b) + lbann.Softplus(where(a == b, 0, -abs(a - b)))  # also of ±inf
 
 
 def _round(x: Any, decimals: int = 0) -> Any:
@@ -106,15 +105,15 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub subtract": lambda a, b, alpha=1: a - _scaled(b, alpha),
     "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
-    "floor_divide": partial(divide, rounding_mode="floor"),
-    "remainder": _remainder,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
     "fmod": partial(combined, "Mod"),
     "maximum": partial(combined, "Max"),
     "minimum": partial(combined, "Min"),
     "addcmul": lambda x, a, b, value=1: x + _scaled(a * b, value),
     "addcdiv": lambda x, a, b, value=1: x + _scaled(a / b, value),
     "lerp": lambda a, b, weight: a + weight * (b - a),
-    "logaddexp": lambda a, b: a + lbann.Softplus(b - a),
+    "logaddexp": _logaddexp,
     "clamp clip clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "where": where,
@@ -122,6 +121,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": _round,
     "trunc fix": _truncated,
     "sgn": lbann.Sign,
+    "erfc": lambda x: 1 - lbann.Erf(x),
     "erfinv": lbann.ErfInv,
     "exp2": lambda x: 2**x,
     "log2": lambda x: lbann.Log(x) / math.log(2),

@@ -21,7 +21,7 @@ from deuteron.pytorch.tensors import Tensor, entrywise
 from layers import Layer
 
 
-def _checked(index: Any, count: int, wraps: bool) -> Any:
+def checked(index: Any, count: int, wraps: bool) -> Any:
     """Turn an index that is out of range into one that the layers refuse, and not into padding."""
     index = where(index < 0, index + count, index) if wraps else index
     return where((index < 0) | (index >= count), math.inf, index)
@@ -40,7 +40,7 @@ def _flat_places(
     for index, axis in offsets:
         x.within_sample(axis)
         count, step = x.shape[axis], math.prod(x.shape[axis + 1 :])
-        shift = entrywise(lambda i, n=count, s=step: _checked(i, n, wraps) * s, index)
+        shift = entrywise(lambda i, n=count, s=step: checked(i, n, wraps) * s, index)
         places = entrywise(lambda a, b: a + b, _aligned(call, shift), places)
     return places.expanded(first.shape).layer(first.size), batch
 
@@ -81,7 +81,7 @@ def _gather(call: Operation, x: Tensor, *rest: Any, **options: Any) -> Tensor:
 def looked_up(table: Tensor, index: Tensor, wraps: bool = False) -> Tensor:
     """Return table[index], for a table without a batch axis."""
     count = table.shape[0]
-    rows = _checked(index.layer(index.size), count, wraps)
+    rows = checked(index.layer(index.size), count, wraps)
     y = lbann.Gather(table.layer(count, table.size // count), rows, axis=0)
     return Tensor.of(y, (*index.shape, *table.shape[1:]))
 
@@ -90,7 +90,6 @@ def looked_up(table: Tensor, index: Tensor, wraps: bool = False) -> Tensor:
 def _scatter(
     call: Operation, x: Tensor, axis: int, index: Tensor, source: Any, **options: Any
 ) -> Any:
-    """Add or write along an axis. Of several values for one place, writing takes the mean."""
     (axis,) = x.within_sample(axis)
     if options.keys() - {"alpha"}:
         raise Unsupported("reduce= is not supported; use scatter_add")
@@ -98,12 +97,21 @@ def _scatter(
         index = index.reshaped((index.size, *[1] * (x.ndim - 1 - axis))).expanded(source.shape)
     if not isinstance(source, Tensor):
         source = Tensor.constant(source).expanded(index.shape)
+    factor = None if call.name == "scatter" else options.get("alpha", 1)
+    return scattered(x, axis, index, source, factor)
+
+
+def scattered(x: Tensor, axis: int, index: Tensor, source: Tensor, factor: Any = None) -> Any:
+    """Add `factor` times the source along an axis, or without a factor write it.
+
+    Of several values for one place, writing takes the mean, and each gets the whole gradient.
+    """
     first = numbered(x.shape)[tuple(slice(n) for n in index.shape)].take([0], axis)
     for k, n in enumerate(index.shape):
         source = sliced(source, k, slice(n))
     step = math.prod(x.shape[axis + 1 :])
     places = entrywise(
-        lambda i, first: _checked(i, x.shape[axis], False) * step + first,
+        lambda i, first: checked(i, x.shape[axis], False) * step + first,
         index,
         Tensor.constant(first),
     ).layer(index.size)
@@ -112,13 +120,14 @@ def _scatter(
         return lbann.Scatter(values, places, dims=x.size)
 
     total, old = spread(source.layer(index.size)), x.layer(x.size)
-    if call.name != "scatter":
-        return old + options.get("alpha", 1) * total
+    if factor is not None:
+        return old + factor * total
     count = spread(lbann.Constant(value=1, num_neurons=index.size))
-    return where(count > 0, lbann.SafeDivide(total, count), old)
+    excess = where(count > 1, total - lbann.SafeDivide(total, count), 0)
+    return where(count > 0, total - lbann.StopGradient(excess), old)
 
 
 @converts("one_hot")
 def _one_hot(call: Operation, x: Tensor, count: int) -> Layer:
-    places = _checked(x.layer(x.size), count, False) + count * np.arange(x.size)
+    places = checked(x.layer(x.size), count, False) + count * np.arange(x.size)
     return lbann.Scatter(lbann.Constant(value=1, num_neurons=x.size), places, dims=x.size * count)

@@ -1,4 +1,4 @@
-"""Products and embeddings, whose parameters become the weights of their layers."""
+"""Matrix products, whose parameters become the weights of their layers."""
 
 from __future__ import annotations
 
@@ -8,12 +8,9 @@ from typing import Any
 import numpy as np
 
 from deuteron import api as lbann
-from deuteron.pytorch.converters.entrywise import where
-from deuteron.pytorch.converters.lookups import looked_up
 from deuteron.pytorch.converters.registry import converts
 from deuteron.pytorch.operations import Operation
 from deuteron.pytorch.parameters import Parameter, StoredTwoWays
-from deuteron.pytorch.sizes import Unsupported
 from deuteron.pytorch.tensors import Tensor, entrywise
 from layers.graph import after_dependencies
 
@@ -107,25 +104,3 @@ def _bilinear(call: Operation, a: Tensor, b: Tensor, weight: Tensor, bias: Tenso
     pairs = entrywise(lambda a, b: a * b, rows, columns)
     matrix = weight.reshaped((weight.shape[0], weight.size // weight.shape[0]))
     return _linear(call, pairs.reshaped((*a.shape[:-1], matrix.shape[1])), matrix, bias)
-
-
-@converts("embedding")
-def _embedding(
-    call: Operation, table: Tensor, index: Tensor, padding: int, by_count: bool, sparse: bool
-) -> Any:
-    if by_count:
-        raise Unsupported("scale_grad_by_freq is not supported")
-    parameter, (count, width) = table.source, table.shape
-    is_own = isinstance(parameter, Parameter) and parameter.shape == table.shape
-    if is_own and table.is_contiguous and not parameter.is_flat:
-        sizes: Any = {"num_embeddings": count, "embedding_dim": width, "check_indices": True}
-        y = Tensor.of(
-            lbann.Embedding(index.layer(), weights=parameter.weights("table"), **sizes), call.shape
-        )
-    else:
-        y = looked_up(table, index)
-    if padding < 0:
-        return y
-    # Embedding's own `padding_idx` would zero the row, and a pretrained one need not be zero.
-    index = index.reshaped((*index.shape, 1))
-    return entrywise(lambda i, y: where(i == padding, lbann.StopGradient(y), y), index, y)

@@ -27,6 +27,13 @@ def _randn(call: Operation, *rest: Any, generator: Any = None) -> Tensor:
     return _noise(call, lbann.Gaussian)
 
 
+@converts("randint randint_like", sized=True)
+def _randint(call: Operation, *args: Any, generator: Any = None) -> Tensor:
+    low, high = (0, *(x for x in args if isinstance(x, int)))[-2:]
+    noise = _noise(call, lbann.Uniform)
+    return entrywise(lambda u: lbann.Floor(u * (high - low)) + low, noise)
+
+
 @converts("uniform")
 def _uniform(call: Operation, x: Tensor, low: float, high: float, generator: Any = None) -> Tensor:
     return entrywise(lambda u: low + (high - low) * u, _noise(call, lbann.Uniform))

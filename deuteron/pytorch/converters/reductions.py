@@ -107,10 +107,10 @@ def _distances(call: Operation, a: Tensor, b: Tensor, p: float, mode: Any) -> An
 
 @converts("logsumexp")
 def _logsumexp(call: Operation, x: Tensor, axes: Any, keepdim: bool) -> Any:
-    return _log_of_sum(_slices(x, axes))
+    return log_of_sum(_slices(x, axes))
 
 
-def _log_of_sum(slices: Any) -> Any:
+def log_of_sum(slices: Any) -> Any:
     top = lbann.StopGradient(reduced(slices, "max"))
     top = where(abs(top) < math.inf, top, 0)
     return lbann.Log(reduced(lbann.Exp(slices - top), "sum")) + top
@@ -123,7 +123,7 @@ def _softmax(call: Operation, x: Tensor, axis: int, *rest: Any) -> Any:
         return (lbann.LogSoftmax if is_log else lbann.Softmax)(x.layer())
     slices: Any = _slices(x, axis)
     if is_log:
-        return slices - _log_of_sum(slices)
+        return slices - log_of_sum(slices)
     return lbann.ChannelwiseSoftmax(slices, dim=1, single_dim_mode=True)
 
 
@@ -135,20 +135,37 @@ def _cumsum(call: Operation, x: Tensor, axis: int) -> Tensor:
 
 @converts("sort argsort topk")
 def _sort(call: Operation, x: Tensor, *rest: Any, **options: Any) -> Any:
-    """Sort by counting the entries that come before each. It suits short axes, such as experts."""
     if call.name == "topk":
         count, axis, descending, _ = rest
     else:
         axis, descending = rest or (options.get("dim", -1), options.get("descending", False))
         count = x.shape[axis]
+    values, places = _ranked(_slices(x, axis), np.arange(count), descending)
+    return places if call.name == "argsort" else (values, places)
+
+
+@converts("median")
+def _median(call: Operation, x: Tensor, axis: Any = None, keepdim: bool = False) -> Any:
     slices = _slices(x, axis)
+    values, places = _ranked(slices, np.array([(slices.shape[1] - 1) // 2]))
+    return values if axis is None else (values, places)
+
+
+@converts("kthvalue")
+def _kth_value(call: Operation, x: Tensor, k: int, axis: int, keepdim: bool) -> Any:
+    return _ranked(_slices(x, axis), np.array([k - 1]))
+
+
+def _ranked(slices: Layer, wanted: Any, descending: bool = False) -> tuple[Layer, Layer]:
+    """Return the entries of these ranks and their places, by counting those that come before each.
+
+    That suits short axes, such as one of experts.
+    """
     before, n, after = slices.shape
     others, own = slices.reshape(before, n, 1, after), slices.reshape(before, 1, n, after)
     is_earlier = np.tri(n, k=-1).T[:, :, None]
     comes_first = (others > own if descending else others < own) | ((others == own) & is_earlier)
     ranks = reduced(comes_first, "sum").reshape(before, n, 1, after)
-    is_there = ranks == np.arange(count)[:, None]
+    is_there = ranks == wanted[:, None]
     places = reduced(is_there * np.arange(n)[:, None, None], "sum")
-    return (
-        places if call.name == "argsort" else (reduced(where(is_there, others, 0), "sum"), places)
-    )
+    return reduced(where(is_there, others, 0), "sum"), places

@@ -12,16 +12,19 @@ import numpy as np
 import torch
 
 from deuteron import api as lbann
-from deuteron.pytorch.converters.indexing import moved, taken
+from deuteron.pytorch.converters.entrywise import where
+from deuteron.pytorch.converters.indexing import moved, numbered, taken
+from deuteron.pytorch.converters.lookups import scattered
 from deuteron.pytorch.converters.products import product, times_matrix
-from deuteron.pytorch.converters.reductions import first_extreme
+from deuteron.pytorch.converters.reductions import first_extreme, reduced
 from deuteron.pytorch.converters.registry import converts
 from deuteron.pytorch.converters.views import joined, sliced
 from deuteron.pytorch.operations import Operation
-from deuteron.pytorch.sizes import Unsupported
 from deuteron.pytorch.tensors import Tensor, entrywise, known_dims
 from layers import Layer
 from layers.dims import per_axis
+
+_BACK = slice(None, None, -1)
 
 
 def _named(*stems: str) -> str:
@@ -47,6 +50,17 @@ def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], fill: float 
     for axis, low, high in zip(range(x.ndim - len(before), x.ndim), before, after, strict=True):
         indices = np.pad(np.arange(x.shape[axis]), (low, max(high, 0)), constant_values=-1)
         x = taken(x, axis, indices, fill)
+    return x
+
+
+def _spread(call: Operation, x: Tensor, *window: Sequence[int]) -> Tensor:
+    """Put x's entries a stride apart, among as many zeros as a transposed convolution reads."""
+    axes = x.within_sample(*range(-len(window[0]), 0))
+    for axis, size, stride, padding, dilation in zip(axes, *window, strict=True):
+        reach = (size - 1) * dilation
+        index, offset = np.divmod(np.arange(call.shape[axis] + reach) - reach + padding, stride)
+        is_entry = (offset == 0) & (index >= 0) & (index < x.shape[axis])
+        x = taken(x, axis, np.where(is_entry, index, -1))
     return x
 
 
@@ -99,8 +113,12 @@ def _convolution(call: Operation, x: Tensor, kernel: Tensor, bias: Any, *rest: A
         options |= {"weights": [weights, offsets] if offsets else weights}
         options |= {"output_padding": extra} if is_transposed else {}
         y = image_by_image(lambda image: kind(image, **options), x, count)
-    elif is_transposed:
-        raise Unsupported("the kernel of a transposed convolution must be a plain parameter")
+    elif is_transposed:  # the convolution of x with zeros between its entries, by the mirror image
+        x = _spread(call, x, kernel.shape[2:], stride, padding, dilation)
+        inputs, places = kernel.shape[0] // groups, math.prod(kernel.shape[2:])
+        mirrored = sliced(kernel.reshaped((groups, inputs, channels // groups, places)), 3, _BACK)
+        kernel = mirrored.swapped(1, 2).reshaped((channels, inputs, *kernel.shape[2:]))
+        return _convolution(call, x, kernel, bias, [1], [0], dilation, False, [0], groups)
     else:  # a kernel that is computed, or constant, multiplies the unfolded input
         x.within_sample(*range(-1 - count, 0))
         extents = call.shape[-count:]
@@ -133,7 +151,30 @@ def _beyond(call: Operation, x: Tensor, size: Any, stride: Any, padding: Any, di
     return (outputs - 1) * stride + np.subtract(size, 1) * dilation + 1 - padding - inputs
 
 
-@converts(_named("max_pool") + " max_pool2d_with_indices max_pool3d_with_indices")
+@converts("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
+def _max_pool_with_places(call: Operation, x: Tensor, *rest: Any) -> tuple[Layer, Layer]:
+    size, stride, padding, dilation = window = _window(call, x, *rest[:4])
+    beyond, count = _beyond(call, x, *window), len(size)
+
+    def windows(x: Tensor) -> Layer:
+        x = _padded(x, padding, beyond, -math.inf)
+        x = _unfolded(x, size, stride, dilation, call.shape[-count:])
+        return x.layer(*x.shape)
+
+    is_first = first_extreme(windows(x), "max")[1] == np.arange(math.prod(size))[:, None]
+    places = windows(Tensor.constant(numbered(x.shape[-count:])))
+    return _max_pool(call, x, *rest), reduced(where(is_first, places, 0), "sum")
+
+
+@converts("max_unpool2d max_unpool3d")
+def _unpool(call: Operation, x: Tensor, places: Tensor, extents: Any, *rest: Any) -> Any:
+    x.within_sample(*range(-len(extents), 0))
+    planes = math.prod(x.shape[: -len(extents)])
+    x, places = (y.reshaped((planes, y.size // planes)) for y in (x, places))
+    return scattered(Tensor.constant(0).expanded((planes, math.prod(extents))), 1, places, x)
+
+
+@converts(_named("max_pool"))
 def _max_pool(call: Operation, x: Tensor, *rest: Any) -> Layer:
     size, stride, padding, dilation = window = _window(call, x, *rest[:4])
     beyond = _beyond(call, x, *window)

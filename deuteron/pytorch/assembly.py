@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind
 import layers
 from deuteron.model import Model
 from deuteron.pytorch.conversion import Conversion
+from deuteron.pytorch.narrowing import narrow
 from deuteron.pytorch.objectives import check_loss, objective
 from deuteron.pytorch.operations import Listing, Operation, given, merged
 from deuteron.pytorch.parameters import Parameter, StoredTwoWays
@@ -89,6 +90,7 @@ class _Graph:
             for name, layer in ends.items()
         ]
         self._prune()
+        narrow(self.outputs, self.unused)
 
     def _listed(self, program: Any) -> tuple[Listing, dict[str, Operation]]:
         names = iter(self.fields)

@@ -83,14 +83,17 @@ class _Graph:
         for name in dict.fromkeys([main, *others, *results]):
             call = results.get(name) or others[name]
             ends[name] = conversion.result(join(call, others.get(name, call)))
+        unread = (x for x in training.operations if x.updated and not conversion.has(x))
+        statistics = [conversion.result(call) for call in unread]  # which must still be kept up
         if conversion.failures:
             raise NotImplementedError(conversion.report())
         self.outputs: list[Layer] = [
             layers.Identity(layer, name="output" if name == main else self.unused(name))
             for name, layer in ends.items()
         ]
+        self._ends = [*self.outputs, *filter(None, statistics)]
         self._prune()
-        narrow(self.outputs, self.unused)
+        narrow(self._ends, self.unused)
 
     def _listed(self, program: Any) -> tuple[Listing, dict[str, Operation]]:
         names = iter(self.fields)
@@ -107,6 +110,13 @@ class _Graph:
             if spec.kind is not InputKind.USER_INPUT and not spec.target.endswith(_COUNTER):
                 reason = f"it changes {spec.target.removeprefix(PREFIX)}, which only batch norm may"
                 self._conversion.failures.append((change, reason))
+        updated: set[Operation] = set()
+        for call in listing.operations:
+            for source in updated.intersection(call.inputs()).difference(call.updated):
+                name = targets[source].target.removeprefix(PREFIX)
+                reason = f"it reads {name} after batch norm's update; read a clone from before it"
+                self._conversion.failures.append((call, reason))
+            updated.update(x for x in call.updated if x in targets)
         keys = program.call_spec.out_spec.context
         return listing, dict(zip(keys, listing.outputs, strict=True))
 
@@ -132,7 +142,7 @@ class _Graph:
 
     def _prune(self) -> None:
         """Drop the layers that a fused layer has replaced, and those that nothing reads."""
-        needed = dict.fromkeys(after_dependencies(self.outputs))
+        needed = dict.fromkeys(after_dependencies(self._ends))
         for layer in needed:
             layer.children = [child for child in layer.children if child in needed]
         self._used = {weights.name for layer in needed for weights in layer.weights}
@@ -149,4 +159,4 @@ class _Graph:
             )
             for p in unused
         )
-        return [*self.outputs, *kept]
+        return [*self._ends, *kept]

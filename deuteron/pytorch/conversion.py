@@ -85,6 +85,10 @@ class Conversion:
         self.name([Tensor.of(layer, ())], call)
         return layer
 
+    def has(self, call: Operation) -> bool:
+        """Whether a result has needed this operation."""
+        return call in self._values
+
     def name(self, tensors: Iterable[Tensor], call: Operation) -> None:
         """Name new layers after their module. The last that one of PyTorch's own makes is its."""
         path, kind = call.module

@@ -42,6 +42,12 @@ class Operation:
         """That of the first result, for a batch of one."""
         return shape_at(self.fake[0] if isinstance(self.fake, list | tuple) else self.fake)
 
+    @property
+    def updated(self) -> list[Operation]:
+        """The running statistics that it changes, if it is a batch norm. No schema tells that."""
+        is_training = self.name in ("batch_norm", "native_batch_norm") and self.args[5]
+        return found(Operation, self.args[3:5]) if is_training else []
+
     def inputs(self) -> list[Operation]:
         return found(Operation, (self.args, self.kwargs))
 

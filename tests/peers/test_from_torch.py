@@ -392,6 +392,12 @@ def counting(m, x):
             None,
             "some batch sizes",
         ),
+        (
+            Formula(lambda m, x: m.norm(x) + m.norm.running_mean, norm=nn.BatchNorm1d(2)),
+            torch.ones(1, 2),
+            None,
+            "reads norm.running_mean after",
+        ),
         (Formula(lambda m, x: x * len(x)), torch.ones(1, 2), None, "mixes the samples"),
         (
             Formula(counting, norm=nn.BatchNorm1d(2)),
@@ -404,6 +410,19 @@ def counting(m, x):
 def test_a_slip_gets_a_clear_error(module, example, loss, words):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=words):
         lbann.from_torch(module, example, loss)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: (m.norm(m.linear(x) * 2), m.linear(x))[1],
+        lambda m, x: m.norm.running_mean.clone() * m.norm(m.linear(x)),
+    ],
+)
+def test_running_statistics_change_when_they_do_in_pytorch(forward):
+    module = Formula(forward, norm=nn.BatchNorm1d(2), linear=nn.Linear(2, 2))
+    module.norm.running_mean += 1
+    imported_alike(module, torch.randn(4, 2).double())
 
 
 def test_ranks_whose_modules_differ_are_told_so():

@@ -65,6 +65,7 @@ x[:, [3, 0, 0]] + x.index_select(1, torch.tensor([2, 1, 2]))
 x[:, torch.tensor([[0, 1], [3, 2]]), :, torch.tensor([5, 0])].permute(2, 0, 1, 3)
 x[torch.arange(x.shape[0]), x[:, :, 0, 0].argmax(1)]
 x[torch.arange(x.shape[0])[:, None], :, p[:, 0, 0].long() - 2]
+x + (x * 300).long().to(torch.uint8) + (x * 300).long().to(torch.int8)
 x.gather(2, x.argmin(2, keepdim=True)) * p.gather(-1, p[:, :, :1].long())
 w[p[:, 0].long()] + F.embedding(p[:, 1].long(), w * 2, padding_idx=1)
 x.scatter(3, p.argmax(3, keepdim=True), 2.0) + x.scatter_add(3, p.long(), x)

@@ -182,7 +182,11 @@ def _cast(call: Operation, x: Tensor, *rest: Any, **options: Any) -> Tensor:
     if call.fake.dtype == torch.bool != x.dtype:
         return entrywise(lambda x: x != 0, x)
     is_cut = x.dtype.is_floating_point and not call.fake.is_floating_point()
-    return entrywise(_truncated, x) if is_cut else x
+    y = entrywise(_truncated, x) if is_cut else x
+    if call.fake.dtype in (torch.uint8, torch.int8, torch.int16) and x.dtype != call.fake.dtype:
+        low, high = torch.iinfo(call.fake.dtype).min, torch.iinfo(call.fake.dtype).max
+        return entrywise(lambda y: (y - low) % (high - low + 1) + low, y)
+    return y
 
 
 @converts("copy fill")

@@ -99,7 +99,7 @@ def shapes_only(module, dims):
     """The graph with all its dims, but no memory for its weights."""
     y = module(lbann.Input(data_field="x", dims=dims))
     graph = lbann.traverse_layer_graph(y)
-    return Network(graph, {"": lbann.ObjectiveFunction()}, [], {}, Grid(), np.dtype("float32"))
+    return Network(graph, {"loss": lbann.ObjectiveFunction()}, [], {}, Grid(), np.dtype("float32"))
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ Importing this package does not start MPI. Reading order:
 3. `array`, `transfer`: the one distributed array, and its one copy.
 4. `abstract`, `elemental`, `matrix`: Elemental's face of it, with Gemm and NumPy's interface.
 5. `tensor`: distconv's face. `maps` has the copy, maps and reductions that take either.
-6. `io`: entries in and out. `arguments` compares what all ranks must pass alike.
-7. `pictures` and `testing` are for users.
+6. `linalg`: factorizations, solvers and spectra.
+7. `io`: entries in and out. `arguments` compares what all ranks must pass alike.
+8. `pictures` and `testing` are for users.
 """
 
+from distmat import linalg
 from distmat.array import DistArray
 from distmat.comm import failure as _failure
 from distmat.comm.agreement import CommunicationError
@@ -59,6 +61,7 @@ __all__ = [
     "gemm",
     "hadamard",
     "index_dependent_map",
+    "linalg",
     "local_product",
     "norm",
     "nrm2",

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import dnnlib
 from distmat.arguments import require_agreed
 from distmat.elemental import ElementalMatrix, require_summed, require_writable, takes_vectors
-from distmat.layout.distribution import MC, MR, STAR, VC, Pair, layout_of
+from distmat.layout.distribution import MC, MR, STAR, VC, VR, Pair, layout_of
 from distmat.layout.layout import Layout
 from distmat.layout.mesh import Mesh
 from distmat.layout.planner import Route
@@ -119,7 +119,7 @@ def _stationary_a(
     alpha: complex, a: Matrix, b: Matrix, beta: complex, c: Matrix, block_size: int
 ) -> None:
     """C₁ = Σ_MR A[MC,MR] · B₁[MR,STAR], for each panel of columns."""
-    a = read_proxy(a, _stationary_dist(a))
+    a = read_proxy(a, _stationary_dist(a, 0))
     for j in _panels(c.width, block_size):
         b1_mr_star = read_proxy(b.view(cols=j), (a.dist[1], STAR), aligned_with=a)
         d1_mc_star = local_product(a, b1_mr_star)
@@ -130,7 +130,7 @@ def _stationary_b(
     alpha: complex, a: Matrix, b: Matrix, beta: complex, c: Matrix, block_size: int
 ) -> None:
     """C₁ = Σ_MC A₁[STAR,MC] · B[MC,MR], for each panel of rows."""
-    b = read_proxy(b, _stationary_dist(b))
+    b = read_proxy(b, _stationary_dist(b, 1))
     for i in _panels(c.height, block_size):
         a1_star_mc = read_proxy(a.view(rows=i), (STAR, b.dist[0]), aligned_with=b)
         d1_star_mr = local_product(a1_star_mc, b)
@@ -157,7 +157,8 @@ _VARIANTS: dict[Algorithm, Callable[..., None]] = {
 
 def _cheapest_algorithm(a: ElementalMatrix, b: ElementalMatrix, c: ElementalMatrix) -> Algorithm:
     """The variant whose redistributions bring the fewest words to the busiest rank."""
-    matrices = (_Operand(_unaligned(m), m.shape, _stationary_dist(m)) for m in (a, b, c))
+    outer = (a, 0), (b, 1), (c, None)
+    matrices = (_Operand(_unaligned(m), m.shape, _stationary_dist(m, k)) for m, k in outer)
     return _cheapest(c.grid.mesh, *matrices)
 
 
@@ -191,8 +192,16 @@ def _unaligned(matrix: ElementalMatrix) -> Layout:
     return layout_of(matrix.layout.mesh, matrix.dist, root=matrix.root, partial=matrix.partial)
 
 
-def _stationary_dist(matrix: ElementalMatrix) -> Pair:
-    return matrix.dist if matrix.dist in _TWO_DIMENSIONAL else (MC, MR)
+def is_long(matrix: ElementalMatrix, axis: int) -> bool:
+    """Whether all ranks divide this axis, and each still has more of it than of the other."""
+    is_divided = matrix.dist[axis] in (VC, VR) and matrix.partial is STAR
+    return is_divided and matrix.shape[axis] >= matrix.grid.size * matrix.shape[1 - axis]
+
+
+def _stationary_dist(matrix: ElementalMatrix, outer: int | None) -> Pair:
+    """Where a matrix stays put. `outer` is the axis that an operand shares with C."""
+    stays = matrix.dist in _TWO_DIMENSIONAL or (outer is not None and is_long(matrix, outer))
+    return matrix.dist if stays else (MC, MR)
 
 
 def _panels(extent: int, block_size: int) -> list[slice]:

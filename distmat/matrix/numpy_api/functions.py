@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def call_function(
             "to_numpy()"
         )
     try:
-        if _signatures[function].bind(*args, **options).arguments.get("out") is not None:
+        if _signature(_FUNCTIONS[function]).bind(*args, **options).arguments.get("out") is not None:
             raise TypeError("got 'out'")
     except TypeError as error:
         raise TypeError(
@@ -49,7 +49,12 @@ def call_function(
     return _FUNCTIONS[function](*args, **options)
 
 
-def _chosen_axes(a: Any, axis: Any) -> Axes:
+def register(functions: Mapping[Callable[..., Any], Callable[..., Any]]) -> None:
+    """Add functions that are built on DistMatrix, and so cannot be imported here."""
+    _FUNCTIONS.update(functions)
+
+
+def chosen_axes(a: Any, axis: Any) -> Axes:
     """The axes of a's matrix that NumPy's `axis` names."""
     own = axes_of(a)
     return own if axis is None else tuple(own[k] for k in normalize_axis_tuple(axis, len(own)))
@@ -58,7 +63,7 @@ def _chosen_axes(a: Any, axis: Any) -> Axes:
 def _reduce(
     reduce: Callable[..., Any], a: Any, axis: Any = None, out: None = None, keepdims: bool = False
 ) -> Any:
-    if not (axes := _chosen_axes(a, axis)):
+    if not (axes := chosen_axes(a, axis)):
         raise ValueError("axis=() reduces nothing; name an axis, or None for all")
     matrix, remaining = matrix_of(a), tuple(k for k in axes_of(a) if k not in axes)
     if len(axes) == 1:
@@ -87,12 +92,12 @@ def _mean(
     return _reduce(reductions.mean, a, axis, out, keepdims)
 
 
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    def norm(matrix: Any, axis: int | None) -> Any:
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    def along(matrix: Any, axis: int | None) -> Any:
         return reductions.norm(matrix.T if is_swapped else matrix, ord, axis)
 
-    is_swapped = _chosen_axes(x, axis) == (1, 0)
-    return _reduce(norm, x, axis, None, keepdims)
+    is_swapped = chosen_axes(x, axis) == (1, 0)
+    return _reduce(along, x, axis, None, keepdims)
 
 
 def _dot(a: Any, b: Any, out: None = None) -> Any:
@@ -147,7 +152,7 @@ def _typed(value: Any) -> Any:
 def _squeeze(a: Any, axis: Any = None) -> Any:
     matrix = matrix_of(a)
     ones = tuple(k for k in axes_of(a) if matrix.shape[k] == 1)
-    if not set(dropped := ones if axis is None else _chosen_axes(a, axis)) <= set(ones):
+    if not set(dropped := ones if axis is None else chosen_axes(a, axis)) <= set(ones):
         raise ValueError(f"cannot squeeze axis {axis} of shape {a.shape}; its size must be 1")
     axes = tuple(k for k in axes_of(a) if k not in dropped)
     return with_axes(matrix.view(), axes)
@@ -170,13 +175,13 @@ def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
 
 
 def _size(a: Any, axis: Any = None) -> int:
-    return math.prod(matrix_of(a).shape[k] for k in _chosen_axes(a, axis))
+    return math.prod(matrix_of(a).shape[k] for k in chosen_axes(a, axis))
 
 
 def _transpose(a: Any, axes: Any = None) -> Any:
     if axes is None:
         return a.T
-    if len(chosen := _chosen_axes(a, axes)) != a.ndim:
+    if len(chosen := chosen_axes(a, axes)) != a.ndim:
         raise ValueError(f"axes must name each of the {a.ndim} axes, not {axes}")
     return a.T if chosen == (1, 0) else a[...]
 
@@ -188,7 +193,6 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys([np.min, np.amin], partial(_reduce, partial(reductions.extremum, op="min"))),
     np.any: partial(_reduce, partial(reductions.truth, op="max")),
     np.all: partial(_reduce, partial(reductions.truth, op="min")),
-    np.linalg.norm: _norm,
     np.dot: _dot,
     np.vdot: _vdot,
     np.where: ufuncs.where,
@@ -207,4 +211,4 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.ones_like: lambda a, dtype=None, order="K": _full_like(a, 1, dtype),
     np.full_like: _full_like,
 }
-_signatures = {function: inspect.signature(own) for function, own in _FUNCTIONS.items()}
+_signature = cache(inspect.signature)

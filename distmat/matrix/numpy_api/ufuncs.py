@@ -25,7 +25,7 @@ from distmat.matrix.numpy_api.operands import (
     stand_in,
     with_axes,
 )
-from distmat.matrix.summa import gemm
+from distmat.matrix.summa import gemm, is_long
 from distmat.transfer.redistribution import copy, require_one_grid
 from dnnlib import fn
 from dnnlib.kernels.ufuncs import apply_ufunc
@@ -73,7 +73,10 @@ def _apply(ufunc: np.ufunc, operands: Sequence[Any], out: Sequence[Any]) -> Sequ
 
 
 def matmul(a: Any, b: Any, out: Any = None) -> Any:
-    """Compute a @ b by `gemm`, as [MC,MR]. A vector is a row on the left, a column on the right."""
+    """Compute a @ b by `gemm`. A vector is a row on the left, and a column on the right.
+
+    The result is [MC,MR], unless it can lie beside a long operand, such as a tall [VC,STAR].
+    """
     (a, b, *_), model = compared("@", [a, b] if out is None else [a, b, out])
     left, right = shape_of(a), shape_of(b)
     if not left or not right or left[-1] != right[0]:
@@ -97,6 +100,8 @@ def matmul(a: Any, b: Any, out: Any = None) -> Any:
         gemm(1, converted(a, wide), converted(b, wide), 0, target)
         return out
     product = type(a)(a.grid, (MC, MR), wide, shape=shape, backend=model.backend)
+    if long := [x for k, x in enumerate((a, b)) if is_long(x, k) and shape[k] == max(shape)]:
+        product = long[0].like(shape=shape, dtype=wide)
     gemm(1, converted(a, wide), converted(b, wide), 0, product)
     if target is None:
         return with_axes(converted(product, dtype), axes)

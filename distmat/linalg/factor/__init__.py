@@ -1,0 +1,1 @@
+"""Cholesky, LU and QR: a panel is factored, and then updates the rest of the matrix."""

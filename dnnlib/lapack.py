@@ -94,9 +94,11 @@ def swaps_of(order: Array) -> Array:
 
 
 def laswp(a: Array, order: Array) -> None:
-    """Set a = a[order], touching only the rows that move."""
-    swaps = swaps_of(order)
-    if a.size and len(busy := np.flatnonzero(swaps != np.arange(len(swaps)))):
+    """Set a = a[order]. If few rows move, only those are touched."""
+    if a.shape[1] < (moving := np.count_nonzero(order != np.arange(len(order)))) > len(a) // 2:
+        a[...] = a.T.take(order, axis=1).T
+    elif a.size and moving:
+        busy = np.flatnonzero((swaps := swaps_of(order)) != np.arange(len(order)))
         _call("laswp", a.shape[1], a, busy[0] + 1, busy[-1] + 1, (swaps + 1).astype(np.intc), 1)
 
 

@@ -10,18 +10,17 @@ from distmat.matrix.matrix import DistMatrix
 from distmat.matrix.summa import gemm
 from distmat.transfer.redistribution import copy
 
-WIDEST = 256
-"""The widest panel. A product that deep runs at the processor's peak."""
+_WIDEST = 256  # of a panel. A product that deep runs at the processor's peak
 
 
 def panel_width(a: DistMatrix) -> int:
     """Choose the block size (`El::Blocksize`), so that a panel is small beside a rank's share."""
-    return max(8, min(WIDEST, int(min(a.shape) / (4 * math.sqrt(a.grid.size)))))
+    return max(8, min(_WIDEST, int(min(a.shape) / (4 * math.sqrt(a.grid.size)))))
 
 
 def gathered_width(a: DistMatrix) -> int:
     """Choose the block size of panels that go to one rank. One is no larger than its share."""
-    return max(1, min(panel_width(a), WIDEST // 2, a.width // a.grid.size))
+    return max(1, min(panel_width(a), a.width // a.grid.size))
 
 
 def blocks(extent: int, width: int) -> list[slice]:
@@ -45,7 +44,7 @@ def on_one_rank(a: DistMatrix, turn: int) -> DistMatrix:
 
 
 def update(alpha: complex, a: DistMatrix, b: DistMatrix, c: DistMatrix) -> None:
-    """C[MC,MR] += alpha·A[MC,STAR]·B[STAR,MR], with no message (`El::LocalGemm`)."""
+    """C += alpha·A·B for local matrices that line up, with no message (`El::LocalGemm`)."""
     dnnlib.gemm(alpha, a.local, b.local, 1, c.local, c.backend)
 
 

@@ -54,7 +54,7 @@ def trrk(
             mc, mr = c.dist
             for k in blocks(a.width, panel_width(c)):
                 a1_mc_star = moved(a.view(cols=k), (mc, STAR), c)
-                update_lower(alpha, a1_mc_star, moved(b.view(rows=k), (STAR, mr), c), c)
+                _update_lower(alpha, a1_mc_star, moved(b.view(rows=k), (STAR, mr), c), c)
 
 
 @takes_vectors
@@ -85,7 +85,7 @@ def syrk(
     trrk(uplo, *both, alpha, a, a, beta, c)
 
 
-def update_lower(alpha: complex, a: DistMatrix, b: DistMatrix, c: DistMatrix) -> None:
+def _update_lower(alpha: complex, a: DistMatrix, b: DistMatrix, c: DistMatrix) -> None:
     """Add alpha·A[MC,STAR]·B[STAR,MR] to C's lower triangle, with no message (`El::LocalTrrk`).
 
     Locally the diagonal is a staircase. Halving it leaves a full block below, and two staircases.

@@ -1,22 +1,24 @@
 """The Cholesky factorization A = L·Lᴴ of a Hermitian positive definite matrix (`El::Cholesky`).
 
-Multiplying out the first block column shows what to do, and leaves the same problem for A₂₂::
+With the columns L₀ to the left of a panel known, multiplying out that panel shows what to do::
 
-    ⎡ A₁₁  ·  ⎤   ⎡ L₁₁  0  ⎤ ⎡ L₁₁ᴴ L₂₁ᴴ ⎤        L₁₁ = cholesky(A₁₁)
-    ⎣ A₂₁ A₂₂ ⎦ = ⎣ L₂₁ L₂₂ ⎦ ⎣  0   L₂₂ᴴ ⎦        L₂₁ = A₂₁·L₁₁⁻ᴴ
-                                                   L₂₂·L₂₂ᴴ = A₂₂ − L₂₁·L₂₁ᴴ
+    ⎡ A₁₁ ⎤   ⎡ L₁₀ ⎤         ⎡ L₁₁ ⎤              S = A₁ − L₀·L₁₀ᴴ
+    ⎣ A₂₁ ⎦ = ⎣ L₂₀ ⎦·L₁₀ᴴ  + ⎣ L₂₁ ⎦·L₁₁ᴴ         L₁₁ = cholesky(S₁₁),  L₂₁ = S₂₁·L₁₁⁻ᴴ
 
-All ranks share the rows of each panel, so none waits for another to factor it.
+This is the left-looking variant. Elemental's looks right, and updates a triangle, which on each rank
+is a staircase of many small products. Here a step is one large product, in which L₀ stays put. All
+ranks share the rows of the panel, so none waits for another to factor it.
 """
 
 from __future__ import annotations
 
+import numpy as np
 from numpy.linalg import LinAlgError
 
 from distmat.layout.distribution import STAR
 from distmat.linalg import arguments
-from distmat.linalg.panels import blocks, conjugate, finer, moved, panel_width
-from distmat.linalg.updates import update_lower
+from distmat.linalg.panels import blocks, conjugate, finer, moved, panel_width, update
+from distmat.linalg.structure import in_triangle
 from distmat.matrix.matrix import DistMatrix
 from distmat.transfer.redistribution import copy
 from dnnlib import lapack
@@ -43,21 +45,34 @@ def cholesky(uplo: str, a: DistMatrix, block_size: int | None = None) -> None:
 def _factor_lower(a: DistMatrix, block_size: int) -> None:
     mc, mr = a.dist
     for k in blocks(a.height, block_size):
-        rest = slice(k.stop, None)
-        a11, a21, a22 = a.view(k, k), a.view(rest, k), a.view(rest, rest)
+        done, below = slice(k.start), slice(k.start, None)
+        l0, panel = a.view(below, done), a.view(below, k)
+        top, rest = slice(panel.width), slice(panel.width, None)
 
-        l11_star_star = moved(a11, (STAR, STAR))
+        l10_star_mr = moved(l0.view(rows=top), (STAR, mr))
+        s_mc_star = _as_terms(panel)
+        update(-1, l0, conjugate(l10_star_mr).T, s_mc_star)
+        s_vc_star = moved(s_mc_star, (finer(mc), STAR))
+
+        l11_star_star = moved(s_vc_star.view(rows=top), (STAR, STAR))
         if arguments.anywhere(a, bool(order := lapack.potrf(l11_star_star.local))):
             raise LinAlgError(
-                f"the matrix is not positive definite, or not finite, from row {k.start + order - 1} "
-                "on. If it is only nearly singular, add a little with shift_diagonal"
+                "the matrix is not positive definite, or not finite, from row "
+                f"{k.start + order - 1} on. If it is only nearly singular, use shift_diagonal"
             )
-        copy(l11_star_star, a11)
+        a11 = panel.view(rows=top)
+        np.copyto(
+            a11.local, moved(l11_star_star, a.dist, a11).local, where=in_triangle(a11, "lower")
+        )
 
-        l21_vc_star = moved(a21, (finer(mc), STAR))
+        l21_vc_star = s_vc_star.view(rows=rest)
         lapack.trsm(l11_star_star.local.conj().T, l21_vc_star.local, lower=False, side="right")
+        copy(l21_vc_star, panel.view(rows=rest))
 
-        l21_mc_star = moved(l21_vc_star, (mc, STAR), a22)
-        l21_mr_star = moved(l21_vc_star, (mr, STAR), a22)
-        update_lower(-1, l21_mc_star, conjugate(l21_mr_star).T, a22)
-        copy(l21_mc_star, a21)
+
+def _as_terms(panel: DistMatrix) -> DistMatrix:
+    """Return the panel as a sum of [MC,STAR] over MR, in which each rank has its own columns."""
+    terms, own = panel.like((panel.dist[0], STAR)), panel.indices[1]
+    terms.local[...], terms.partial = 0, panel.dist[1]
+    terms.local[:, own.start :: own.step] = panel.local
+    return terms

@@ -44,7 +44,7 @@ def lu(a: DistMatrix, block_size: int | None = None) -> Array:
 
 
 def factor(a: DistMatrix, block_size: int | None = None) -> Array:
-    order = np.arange(a.height)
+    order, history = np.arange(a.height), []
     for turn, k in enumerate(blocks(min(a.shape), block_size or gathered_width(a))):
         below, rest = slice(k.start, None), slice(k.stop, None)
         panel, a12, a22 = a.view(below, k), a.view(k, rest), a.view(rest, rest)
@@ -53,8 +53,8 @@ def factor(a: DistMatrix, block_size: int | None = None) -> Array:
         if lu1_circ.participating:
             pivots[:] = lapack.getrf(lu1_circ.local)
         lu1_circ.cross_comm.broadcast(pivots, lu1_circ.root)
-        order[below] = order[below][pivots]
-        _permute(a.view(rows=below), pivots)
+        history.append((k, pivots))
+        _permute(a.view(below, rest), pivots)
         lu1_mc_star = moved(lu1_circ, (MC, STAR), panel)
         copy(lu1_mc_star, panel)
 
@@ -65,6 +65,10 @@ def factor(a: DistMatrix, block_size: int | None = None) -> Array:
         copy(u12_star_mr, a12)
 
         update(-1, lu1_mc_star.view(rows=slice(panel.width, None)), u12_star_mr, a22)
+
+    for k, pivots in reversed(history):  # each panel of L takes all later pivots at once
+        _permute(a.view(slice(k.stop, None), k), order[k.stop :] - k.stop)
+        order[k.start :] = k.start + pivots[order[k.start :] - k.start]
     return order
 
 
@@ -92,7 +96,7 @@ def _permute(a: DistMatrix, order: Array) -> None:
         peers = receivers[leaving], senders[coming]
         counts = [(np.bincount(x, minlength=stride) * a.local_width).tolist() for x in peers]
         local_order[coming // stride] = gaps = order[leaving] // stride
-        outgoing = np.ascontiguousarray(a.local[gaps])
+        outgoing = np.ascontiguousarray(a.local.T.take(gaps, axis=1).T)
         comm.alltoall(outgoing, incoming := np.empty_like(outgoing), *counts)
         a.local[gaps] = incoming
     lapack.laswp(a.local, local_order)

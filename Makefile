@@ -5,6 +5,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 CONDA ?= micromamba
 OPENMPI ?= $(abspath $(VENV))/openmpi
+SCALAPACK ?= $(abspath $(VENV))/scalapack/lib/libscalapack.so
 ON_OPENMPI = MPI4PY_LIBMPI="$(OPENMPI)/lib/libmpi.so.40" \
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 CUDA ?= $(if $(findstring CUDA Version: 12,$(shell nvidia-smi 2>/dev/null)),cuda12,cuda13)
@@ -84,8 +85,9 @@ docs: $(VENV)/installed-docs
 	$(BIN)/mkdocs build --strict
 
 # `make bench NAMES=reference_step` runs only that one.
-bench: $(VENV)/installed-bench
-	$(BIN)/python -m benchmarks $(NAMES)
+# ScaLAPACK is a peer of `linalg` alone. `SCALAPACK=LIBRARY` names one that was built for MPICH.
+bench: $(VENV)/installed-bench | $(if $(filter linalg,$(or $(NAMES),linalg)),$(SCALAPACK))
+	SCALAPACK="$(SCALAPACK)" $(BIN)/python -m benchmarks $(NAMES)
 
 clean:
 	rm -rf $(VENV) build dist site *.egg-info .*_cache .hypothesis
@@ -97,6 +99,12 @@ $(abspath $(VENV))/openmpi: | $(BIN)/pip
 	@command -v $(CONDA) >/dev/null || (echo "This takes Open MPI from conda-forge. Install \
 	micromamba, or pass CONDA=conda, or OPENMPI=PREFIX for one that you have." >&2; exit 1)
 	$(CONDA) create --yes --quiet --prefix $@ --override-channels --channel conda-forge openmpi
+
+$(abspath $(VENV))/scalapack/lib/libscalapack.so: | $(BIN)/pip
+	@command -v $(CONDA) >/dev/null || (echo "This takes ScaLAPACK from conda-forge. Install \
+	micromamba, or pass CONDA=conda, or SCALAPACK= to go without." >&2; exit 1)
+	$(CONDA) create --yes --quiet --prefix $(abspath $(VENV))/scalapack --override-channels \
+		--channel conda-forge scalapack mpich "libblas=*=*openblas"
 
 # Debian's Slurm and what it lacks here, unpacked only: installing it would start its services.
 $(VENV)/slurm/unpacked: PACKAGES = slurmctld slurmd slurm-client libpmix-dev

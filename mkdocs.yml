@@ -77,6 +77,7 @@ nav:
       - course/14-extending.md
       - course/15-testing.md
       - course/16-one-step.md
+      - course/17-cholesky.md
       - names.md
   - Manual:
       - installing.md
@@ -95,6 +96,7 @@ nav:
       - operators.md
       - kernels.md
       - distmat.md
+      - linalg.md
       - testing.md
       - architecture.md
       - performance.md
@@ -108,5 +110,6 @@ nav:
       - api/layers.md
       - api/operators.md
       - api/distmat.md
+      - api/distmat.linalg.md
       - api/distmat.pictures.md
       - api/dnnlib.md

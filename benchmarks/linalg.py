@@ -104,7 +104,9 @@ def main():
             Contender(f"Deuteron, {CORES}×1 grid", deuteron, own | {"height": CORES}, CORES),
             Contender(f"LAPACK, {CORES} threads", lapack, own),
         ]
-        for block in (64, 128, 256) if "SCALAPACK" in os.environ and name not in MOST_TIME else ():
+        for block in (
+            (64, 128, 256) if os.environ.get("SCALAPACK") and name not in MOST_TIME else ()
+        ):
             title = f"ScaLAPACK, blocks of {block}"
             contenders.append(Contender(title, scalapack, own | {"block": block}, CORES))
         results = compare(f"{name}, n = {SIZES[name]}", contenders, 1e-7, seconds_per_round=0.01)
@@ -113,7 +115,7 @@ def main():
             report_ratio("Deuteron / LAPACK", seconds / theirs, at_most=MOST_TIME[name])
             continue
         report_ratio("LAPACK / Deuteron", theirs / seconds, at_least=0.75)
-        if "SCALAPACK" in os.environ:
+        if os.environ.get("SCALAPACK"):
             report_ratio(
                 "ScaLAPACK / Deuteron", fastest(results, "ScaLAPACK") / seconds, at_least=1
             )

@@ -157,7 +157,7 @@ def _call(name: str, *arguments: Any) -> None:
 
 def _is_column_major(x: Array) -> bool:
     is_spaced = x.ndim == 1 or x.shape[1] <= 1 or x.strides[1] >= len(x) * x.itemsize
-    return is_spaced and x.strides[0] == x.itemsize
+    return bool(is_spaced and x.strides[0] == x.itemsize)
 
 
 def _threads_for(entries: int) -> int:

@@ -33,6 +33,7 @@ PACKAGES = [
     "layers",
     "operators",
     "distmat",
+    "distmat.linalg",
     "distmat.pictures",
     "dnnlib",
 ]

@@ -11,6 +11,7 @@ import textwrap
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.spatial.distance import cdist
 
 from deuteron.data.digits import all_digits
 from tests.support import data_files, jobs
@@ -40,8 +41,10 @@ EXAMPLES = {
     "cosmoflow.py": "test_docs.py",
     "custom_layer.py": "deuteron/test_cli.py",
     "gan.py": "test_docs.py",
+    "gaussian_process.py": "test_docs.py",
     "gpt2.py": "peers/test_transformers.py",
     "lbann_lenet.py": "deuteron/test_compat.py",
+    "pca.py": "test_docs.py",
     "vae.py": "test_docs.py",
 }
 
@@ -174,6 +177,27 @@ def test_the_generative_examples_draw_digits_of_all_kinds(command, tmp_path):
     # Pixels that are each drawn from their own distribution lie 2.15 from the nearest digit.
     assert np.median(distances.min(axis=1)) < 1.7
     assert len(set(labels[distances.argmin(axis=1)])) >= 9
+
+
+def test_the_examples_of_linear_algebra_give_numpys_figures(tmp_path):
+    def printed(name):
+        script, env = jobs.ROOT / "examples" / name, {"DEUTERON_BACKEND": "numpy"}
+        done = jobs.deuteron("run", "-n", 2, script, env=env, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    pixels = all_digits().samples.reshape(-1, 64) / 16
+    variances = np.linalg.eigvalsh(np.cov(pixels.T))
+    share = variances[-10:].sum() / variances.sum()
+    expected = f"explain {share:.1%} of the variance, with an error of {np.sqrt(1 - share):.3f}"
+    assert f"10 components {expected}" in printed("pca.py")
+
+    is_test = np.arange(len(pixels)) % 5 == 0
+    x, y = np.hsplit(pixels - pixels[~is_test].mean(axis=0), 2)
+    k = 0.08 * np.exp(-cdist(x, x[~is_test], "sqeuclidean") / (2 * 1.5**2))
+    weights = np.linalg.solve(k[~is_test] + 0.03 * np.eye(k.shape[1]), y[~is_test])
+    error = np.sqrt(np.mean((k[is_test] @ weights - y[is_test]) ** 2))
+    assert f"Test error {error:.3f}," in printed("gaussian_process.py")
 
 
 def test_pictures_are_current():

@@ -44,7 +44,7 @@ def check_options(operation: str, a: DistMatrix, **options: Any) -> None:
 
 
 def is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and value >= 1
+    return isinstance(value, int | np.integer) and int(value) >= 1
 
 
 def check_matrices(operation: str, *matrices: DistMatrix) -> None:

@@ -24,7 +24,7 @@ class QRResult(NamedTuple):
 
 
 def _cholesky(a: Any, /, *, upper: bool = False) -> Any:
-    own = working_copy(*operands("cholesky", a))
+    own = working_copy(operands("cholesky", a)[0])
     cholesky(uplo := "upper" if upper else "lower", own)
     np.copyto(own.local, 0, where=~structure.in_triangle(own, uplo))
     return returned(own, a)

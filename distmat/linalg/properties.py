@@ -58,7 +58,7 @@ def norm(a: DistMatrix, ord: float | str | None = None) -> Any:
         return reductions.norm(a, 1, axis=int(ord != -1)).min()
     if ord not in (2, -2, "nuc"):
         raise ValueError(
-            f"a matrix has no norm of order {ord!r}; choose from 'fro', 'nuc', 'max', ±1, ±2 and ±inf"
+            f"a matrix has no norm of order {ord!r}; use 'fro', 'nuc', 'max', ±1, ±2 or ±inf"
         )
     s = svd(a, compute_uv=False)
     return s.sum() if ord == "nuc" else s.max(initial=0) if ord == 2 else s.min()

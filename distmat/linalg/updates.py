@@ -42,7 +42,7 @@ def trrk(
         if a.shape != b.shape[::-1] or c.shape != (a.height,) * 2:
             raise ValueError(
                 f"cannot multiply {a.height}×{a.width} by {b.height}×{b.width} into a triangle of "
-                f"{c.height}×{c.width} (sizes after transposing); check the orientation and C's size"
+                f"{c.height}×{c.width} (sizes after transposing); check the orientation"
             )
         if beta != 1:
             np.copyto(c.local, beta * c.local if beta else 0, where=in_triangle(c, uplo))

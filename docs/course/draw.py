@@ -25,6 +25,9 @@ def on_six_ranks(comm: Communicator) -> dict[str, str]:
         "route": svg(matrix((MC, MR), (4, 6)).route((MC, STAR))),
         "panel-a": svg(matrix((MC, STAR), (6, 2)), "A panel of A, as [MC,STAR]"),
         "panel-b": svg(matrix((STAR, MR), (2, 6)), "A panel of B, as [STAR,MR]"),
+        "cholesky-done": svg(matrix((MC, MR), (8, 4)), "L₀ stays in [MC,MR]"),
+        "cholesky-top": svg(matrix((STAR, MR), (4, 4)), "L₁₀, as [STAR,MR]"),
+        "cholesky-panel": svg(matrix((VC, STAR), (8, 4)), "S, as [VC,STAR]"),
     }
 
 

@@ -20,7 +20,8 @@ TRIANGLES = {"lower": np.tril, "upper": np.triu}
 
 
 def close(found, expected):
-    assert np.shape(found := whole(found)) == np.shape(expected)
+    found = whole(found)
+    assert np.shape(found) == np.shape(expected)
     assert_allclose(found, expected, 1e-9, 1e-11)
 
 
@@ -293,8 +294,10 @@ def test_scaled_rows_and_columns_are_not_taken_for_singular():
 def test_a_singular_matrix_has_no_determinant_and_no_bound_on_its_condition():
     def work(grid):
         a = spread(grid, np.ones((5, 5)))
-        assert np.linalg.slogdet(a) == (0, -np.inf) and np.linalg.det(a) == 0
-        assert np.linalg.cond(a, 1) == np.inf and np.linalg.cond(a) > 1e15
+        assert np.linalg.slogdet(a) == (0, -np.inf)
+        assert np.linalg.det(a) == 0
+        assert np.linalg.cond(a, 1) == np.inf
+        assert np.linalg.cond(a) > 1e15
 
     on_grid((1, 2), work)
 

@@ -62,7 +62,8 @@ def test_cholesky(shape, dtype):
     for name in ("graded", "clustered"):
         a = with_spectrum(spectra(N, dtype)[name], (N, N), dtype, hermitian=True)
         ours, theirs = results(shape, np.linalg.cholesky, a), scipy.linalg.cholesky(a, lower=True)
-        assert ours.dtype == dtype and not np.triu(ours, 1).any()
+        assert ours.dtype == dtype
+        assert not np.triu(ours, 1).any()
         assert_as_good(*(residual(a, x, adjoint(x)) for x in (ours, theirs)), dtype)
 
 
@@ -96,7 +97,8 @@ def test_solve_and_inv(shape, dtype):
 def test_qr(shape, dtype):
     for a in (*general(dtype)[:2], *general(dtype, 100, 7)[:2], random((20, N), dtype)):
         (q, r), theirs = results(shape, np.linalg.qr, a), scipy.linalg.qr(a, mode="economic")
-        assert q.dtype == r.dtype == dtype and not np.tril(r, -1).any()
+        assert q.dtype == r.dtype == dtype
+        assert not np.tril(r, -1).any()
         assert_as_good(residual(a, q, r), residual(a, *theirs), dtype)
         assert_as_good(skewness(q), skewness(theirs[0]), dtype)
 
@@ -111,7 +113,8 @@ def test_eigh(shape, dtype):
     cases = [with_spectrum(x, (N, N), dtype, hermitian=True) for x in spectra(N, dtype).values()]
     for a in (*cases, glued_wilkinson(dtype), (x := random((N, N), dtype)) + adjoint(x)):
         (w, q), (v, p) = results(shape, np.linalg.eigh, a), scipy.linalg.eigh(a, driver="evd")
-        assert (w.dtype, q.dtype) == (v.dtype, p.dtype) and (np.diff(w) >= 0).all()
+        assert (w.dtype, q.dtype) == (v.dtype, p.dtype)
+        assert (np.diff(w) >= 0).all()
         assert_as_good(residual(a, q * w, adjoint(q)), residual(a, p * v, adjoint(p)), dtype)
         assert_as_good(skewness(q), skewness(p), dtype)
 
@@ -121,7 +124,9 @@ def test_svd(shape, dtype):
     for a in (*general(dtype), *oblong):
         u, s, vh = results(shape, lambda a: np.linalg.svd(a, full_matrices=False), a)
         p, t, qh = scipy.linalg.svd(a, full_matrices=False)
-        assert (u.dtype, s.dtype) == (p.dtype, t.dtype) and (np.diff(s) <= 0).all() and s[-1] >= 0
+        assert (u.dtype, s.dtype) == (p.dtype, t.dtype)
+        assert (np.diff(s) <= 0).all()
+        assert s[-1] >= 0
         assert_as_good(residual(a, u * s, vh), residual(a, p * t, qh), dtype)
         assert_as_good(skewness(u), skewness(p), dtype)
         assert_as_good(skewness(adjoint(vh)), skewness(adjoint(qh)), dtype)

@@ -1,65 +1,24 @@
 """What a rank receives and holds as the grid grows, and the linear algebra under real MPI."""
 
-import collections
-import threading
-import weakref
-
 import numpy as np
 import pytest
 
-from distmat import STAR, VC, Grid, linalg, simulate, trace
+from distmat import STAR, VC, Grid, linalg, trace
 from distmat.testing import assert_close
-from dnnlib.core import memory_pool
+from tests.support.demands import CALLS, demands
 from tests.support.grids import on_grid
 from tests.support.linalg import adjoint, random, spread
-
-N = 256
-CALLS = {
-    "cholesky": np.linalg.cholesky,
-    "lu": linalg.lu,
-    "qr": linalg.qr,
-    "trsm": lambda a: linalg.trsm("right", "lower", "normal", "unit", 1, a, a.copy()),
-    "eigh": np.linalg.eigh,
-    "svd": np.linalg.svd,
-}
-
-
-@pytest.fixture
-def peaks(monkeypatch):
-    """The most bytes that each simulated rank has held in matrices and messages."""
-    held, peaks, allocate = collections.Counter(), collections.Counter(), memory_pool.allocate
-
-    def counted(nbytes):
-        rank = threading.current_thread()
-        held[rank] += nbytes
-        peaks[rank] = max(peaks[rank], held[rank])
-        weakref.finalize(block := allocate(nbytes), held.subtract, {rank: nbytes})
-        return block
-
-    monkeypatch.setattr(memory_pool, "allocate", counted)
-    return peaks
 
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.drill
-def test_words_fall_with_the_root_of_the_ranks_and_memory_with_the_ranks(
-    name, peaks, reference_backend
-):
-    a = (x := random((N, N))) @ x.T / N + np.eye(N)
-    a = a if name != "lu" else x
-
-    def work(comm):
-        own = spread(Grid(comm), a)
-        with trace() as t:
-            CALLS[name](own)
-        return t.bytes_received
-
-    words, memory = [], []
-    for ranks in (4, 16, 64):
-        peaks.clear()
-        words.append(max(simulate(ranks, work)) / (a.nbytes / ranks**0.5))
-        memory.append(max(peaks.values()) / (a.nbytes / ranks))
-    print(name, np.round(words, 2), np.round(memory, 2))
+def test_words_fall_with_the_root_of_the_ranks_and_memory_with_the_ranks(name, reference_backend):
+    """`make bench NAMES=linalg_scaling` goes on to 64 ranks, which takes minutes."""
+    (words, memory), (more_words, more_memory) = (demands(name, p, n=128) for p in (4, 16))
+    # The words are proportional to (r − 1)/r, which is 3/4 against 1/2. If they did not fall, the
+    # first figure would double, and the second would quadruple.
+    assert more_words < 1.6 * words
+    assert more_memory < 1.6 * memory
 
 
 def test_products_of_a_tall_matrix_leave_it_where_it_is(reference_backend):

@@ -5,8 +5,8 @@ With the columns L₀ to the left of a panel known, multiplying out that panel s
     ⎡ A₁₁ ⎤   ⎡ L₁₀ ⎤         ⎡ L₁₁ ⎤              S = A₁ − L₀·L₁₀ᴴ
     ⎣ A₂₁ ⎦ = ⎣ L₂₀ ⎦·L₁₀ᴴ  + ⎣ L₂₁ ⎦·L₁₁ᴴ         L₁₁ = cholesky(S₁₁),  L₂₁ = S₂₁·L₁₁⁻ᴴ
 
-This is the left-looking variant. Elemental's looks right, and updates a triangle, which on each rank
-is a staircase of many small products. Here a step is one large product, in which L₀ stays put. All
+This is the left-looking variant. Elemental's looks right, and updates a triangle, which on a rank
+is a staircase of many small products. Here the products are large, and L₀ stays put in them. All
 ranks share the rows of the panel, so none waits for another to factor it.
 """
 
@@ -16,11 +16,12 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from distmat.layout.distribution import STAR
+from distmat.layout.layout import as_slices
 from distmat.linalg import arguments
 from distmat.linalg.panels import blocks, conjugate, finer, moved, panel_width, update
 from distmat.linalg.structure import in_triangle
 from distmat.matrix.matrix import DistMatrix
-from distmat.transfer.redistribution import copy
+from distmat.transfer.redistribution import copy, read_proxy
 from dnnlib import lapack
 
 
@@ -49,9 +50,11 @@ def _factor_lower(a: DistMatrix, block_size: int) -> None:
         l0, panel = a.view(below, done), a.view(below, k)
         top, rest = slice(panel.width), slice(panel.width, None)
 
-        l10_star_mr = moved(l0.view(rows=top), (STAR, mr))
+        l10_star_mr = read_proxy(l0.view(rows=top), (STAR, mr), aligned_with=l0)
         s_mc_star = _as_terms(panel)
-        update(-1, l0, conjugate(l10_star_mr).T, s_mc_star)
+        first, others = slice(panel.width // 2), slice(panel.width // 2, None)
+        for i, j in ((first, first), (others, top)):  # all but a corner above the diagonal
+            update(-1, l0.view(rows=i), conjugate(l10_star_mr.view(rows=j)).T, s_mc_star.view(i, j))
         s_vc_star = moved(s_mc_star, (finer(mc), STAR))
 
         l11_star_star = moved(s_vc_star.view(rows=top), (STAR, STAR))
@@ -62,7 +65,7 @@ def _factor_lower(a: DistMatrix, block_size: int) -> None:
             )
         a11 = panel.view(rows=top)
         np.copyto(
-            a11.local, moved(l11_star_star, a.dist, a11).local, where=in_triangle(a11, "lower")
+            a11.local, l11_star_star.local[as_slices(a11.indices)], where=in_triangle(a11, "lower")
         )
 
         l21_vc_star = s_vc_star.view(rows=rest)

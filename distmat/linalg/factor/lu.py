@@ -84,7 +84,7 @@ def permute_rows(a: DistMatrix, order: Any) -> None:
 
 
 def _permute(a: DistMatrix, order: Array) -> None:
-    """Send the rows that change their grid row, into the gaps that others leave. Then swap locally."""
+    """Send rows that change their grid row into the gaps that others leave, then swap locally."""
     comm, stride = a.col_comm, a.col_stride
     new = np.arange(a.height)
     senders, receivers = (order + a.col_align) % stride, (new + a.col_align) % stride

@@ -30,6 +30,8 @@ from distmat.transfer.redistribution import copy
 from dnnlib import lapack
 from dnnlib.core.placeholder import Array
 
+_WIDEST = 128  # of a panel that one rank factors. Beyond that, the others wait too long
+
 
 def qr(a: DistMatrix, block_size: int | None = None) -> Array:
     """Overwrite A with R and the reflectors, and return their scalars τ, for `apply_q`."""
@@ -42,7 +44,7 @@ def qr(a: DistMatrix, block_size: int | None = None) -> Array:
 
 def factor(a: DistMatrix, block_size: int | None = None) -> Array:
     scalars = np.zeros(min(a.shape), a.dtype)
-    for turn, k in enumerate(blocks(len(scalars), block_size or gathered_width(a))):
+    for turn, k in enumerate(blocks(len(scalars), block_size or min(gathered_width(a), _WIDEST))):
         below = slice(k.start, None)
         panel, rest = a.view(below, k), a.view(below, slice(k.stop, None))
 

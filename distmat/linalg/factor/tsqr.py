@@ -108,5 +108,5 @@ def _by_tree(a: DistMatrix) -> tuple[DistMatrix, DistMatrix]:
 
 def _exchange(comm: Communicator, peer: int, send: Array, recv: Array) -> None:
     """Trade arrays with one rank, while the others trade with theirs."""
-    counts = [[x.size * (k == peer) for k in range(comm.size)] for x in (send, recv)]
-    comm.alltoall(send, recv, *counts)
+    sent, received = ([x.size * (k == peer) for k in range(comm.size)] for x in (send, recv))
+    comm.alltoall(send, recv, sent, received)

@@ -105,7 +105,7 @@ class _Deferred:
         return cls(a, terms, used, first), cls(a.T, terms[::-1], used, next(iter(second), None))
 
     def reflector(self, j: int, first: int) -> tuple[Array, Any, float]:
-        """Return v, τ and the real β, where I − τ̄·v·vᴴ turns column j from row `first` into β·e₁."""
+        """Return the v and τ that reflect column j, from row `first` on, to β·e₁, and that β."""
         x, (count,) = np.empty(len(self._rows), self._a.dtype), self._used
         if j in self._cols:
             own = self._cols.index(j)

@@ -7,8 +7,6 @@ the narrow A·V gives the best of them, and the next round starts from those.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from distmat.layout.distribution import STAR, VC
@@ -76,14 +74,14 @@ def _adjoint_times(a: DistMatrix, x: DistMatrix) -> DistMatrix:
 
 
 def _side_by_side(parts: list[DistMatrix]) -> DistMatrix:
-    whole: Any = parts[0].like(shape=(parts[0].height, len(parts) * (width := parts[0].width)))
+    whole = parts[0].like(shape=(parts[0].height, len(parts) * (width := parts[0].width)))
     for k, part in enumerate(parts):
         whole[:, k * width : (k + 1) * width] = part
     return whole
 
 
 def _extend(basis: list[DistMatrix], block: DistMatrix) -> DistMatrix:
-    """Append and return orthonormal columns that add the block to the basis, even if it is in it."""
+    """Append and return new orthonormal columns, with which the basis spans the block."""
     q, _ = thin_qr(_side_by_side([*basis, block]))
     basis.append(q[:, -block.width :].redistribute((VC, STAR)))
     return basis[-1]

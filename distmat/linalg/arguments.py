@@ -6,6 +6,8 @@ That is [MC,MR] in the host's memory. Every check gives the same verdict on all 
 from __future__ import annotations
 
 import contextlib
+import math
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +32,8 @@ _CHOICES = {
     "UPLO": ("L", "U"),
 }
 
+quietly = np.errstate(all="ignore")  # as a decorator. A warning would come on some ranks only
+
 
 def check_options(operation: str, a: DistMatrix, **options: Any) -> None:
     """Require that the ranks pass the same options, and that each word is one of its choices."""
@@ -41,6 +45,11 @@ def check_options(operation: str, a: DistMatrix, **options: Any) -> None:
             raise ValueError(f"the {name} of {operation} must be {listed}, not {value!r}")
         if name == "block_size" and value is not None and not is_count(value):
             raise ValueError(f"block_size must be a whole number of at least 1, not {value!r}")
+        if name in ("k", "offset") and not isinstance(value, int | np.integer):
+            raise TypeError(f"the {name} of {operation} must be a whole number, not {value!r}")
+        is_cutoff = name in ("rcond", "tol", "rtol", "tolerance") and value is not None
+        if is_cutoff and (not isinstance(value, numbers.Real) or math.isnan(value)):
+            raise ValueError(f"the {name} of {operation} must be a real number, not {value!r}")
 
 
 def is_count(value: Any) -> bool:
@@ -55,6 +64,12 @@ def check_matrices(operation: str, *matrices: DistMatrix) -> None:
             f"{operation} works in place, so it needs one real or complex floating-point dtype, "
             f"not {' and '.join(sorted(dtypes))}; use astype"
         )
+
+
+def require_matrix(operation: str, a: Any) -> None:
+    if is_distributed(a) and a.ndim == 1:
+        raise ValueError(f"{operation} needs a matrix, not a vector; add an axis, as in x[:, None]")
+    require_one_grid(operation, a)
 
 
 def require_square(operation: str, a: DistMatrix) -> None:
@@ -91,7 +106,8 @@ def operands(operation: str, a: Any, *others: Any) -> list[DistMatrix]:
     (a, *rest), model = compared(operation, (a, *others))
     if len(shape_of(a)) != 2 or not all(map(shape_of, rest)):
         shapes = " and ".join(str(shape_of(x)) for x in (a, *rest))
-        raise LinAlgError(f"{operation} needs a matrix, but got the shape {shapes}")
+        needs = "a matrix, and then a matrix or a vector" if rest else "a matrix"
+        raise LinAlgError(f"{operation} needs {needs}, but got the shape {shapes}")
     matrices = [as_matrix(x, 0, model) for x in (a, *rest)]
     require_one_grid(operation, *matrices)
     dtype = np.result_type(*(x.dtype if x.dtype.kind in "fc" else float for x in matrices))
@@ -112,6 +128,37 @@ def readable(a: DistMatrix, apart_from: DistMatrix | None = None) -> DistMatrix:
     if apart_from is not None and overlap(a.local, apart_from.local):
         return a.with_local(a.local.copy("K"))
     return a
+
+
+def normalize(a: DistMatrix) -> int:
+    """Scale by a power of two, so that the largest entry is near 1, and return its exponent."""
+    scale(a, -(exponent := _exponent(a)))
+    return exponent
+
+
+def within_range(a: DistMatrix) -> tuple[DistMatrix, int]:
+    """Return A/2ᵉ and e, so that sums of entries keep their digits. For most A, e is 0."""
+    if abs(exponent := _exponent(a)) < np.finfo(a.dtype).maxexp // 2:
+        return a, 0
+    scale(a := working_copy(a, a.dist), -exponent)
+    return a, exponent
+
+
+@quietly
+def scale(a: DistMatrix, exponent: int) -> None:
+    """Multiply by a power of two, which may itself be out of range."""
+    for x in _parts(a):
+        np.ldexp(x, exponent, out=x)
+
+
+def _exponent(a: DistMatrix) -> int:
+    largest = np.array([max(x.max(initial=0), -x.min(initial=0)) for x in _parts(a)])
+    a.grid.comm.allreduce(largest, op="max")
+    return math.frexp(largest.max())[1]
+
+
+def _parts(a: DistMatrix) -> list[Any]:
+    return [a.local.real, a.local.imag] if a.dtype.kind == "c" else [a.local]
 
 
 @contextlib.contextmanager

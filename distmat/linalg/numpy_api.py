@@ -12,10 +12,18 @@ from distmat.linalg.factor import qr
 from distmat.linalg.factor.cholesky import cholesky
 from distmat.linalg.factor.tsqr import is_tall, thin_qr
 from distmat.linalg.panels import oriented, product
-from distmat.linalg.spectral.decompositions import eigh, hermitian_eig, svd, triangle_named
+from distmat.linalg.spectral.decompositions import (
+    eigh,
+    finite_matrix,
+    hermitian_eig,
+    svd,
+    triangle_named,
+)
 from distmat.matrix.matrix import DistMatrix
 from distmat.matrix.numpy_api import functions
 from distmat.matrix.numpy_api.operands import as_matrix
+
+_PINV_CUTOFF = 1e-15  # NumPy's, in any precision
 
 
 class QRResult(NamedTuple):
@@ -54,23 +62,38 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return as_matrix(np.reshape(value, (1, 1)), 0, x) if keepdims else value
 
 
+@arguments.quietly
 def _matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Any:
-    if tol is not None and rtol is not None:
-        raise ValueError("pass tol or rtol, and not both")
-    s = svd(A, compute_uv=False, hermitian=hermitian)
-    rtol = max(A.shape) * np.finfo(s.dtype).eps if rtol is None else rtol
-    return np.count_nonzero(s > (s.max(initial=0) * rtol if tol is None else tol))
+    a, exponent = _prepared("matrix_rank", A, hermitian, tol=tol, rtol=rtol)
+    s = svd(a, compute_uv=False)
+    if tol is not None:
+        return np.count_nonzero(np.ldexp(s, exponent) > tol)
+    rtol = max(a.shape) * np.finfo(s.dtype).eps if rtol is None else rtol
+    return np.count_nonzero(s > rtol * s.max(initial=0))
 
 
-def _pinv(a: Any, rcond: float = 1e-15, hermitian: bool = False) -> Any:
-    u, s, vh = svd(a, full_matrices=False, hermitian=hermitian)
-    rank = np.count_nonzero(s > rcond * s.max(initial=0))
-    u, vh = arguments.readable(u[:, :rank] / s[:rank]), arguments.readable(vh[:rank])
-    return returned(oriented(product(u, vh), "adjoint"), a)
+@arguments.quietly
+def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _PINV_CUTOFF) -> Any:
+    given = None if rtol is _PINV_CUTOFF else rtol
+    own, exponent = _prepared("pinv", a, hermitian, rcond=rcond, rtol=given)
+    u, s, vh = svd(own, full_matrices=False)
+    rtol = max(own.shape) * np.finfo(s.dtype).eps if rtol is None else rtol
+    rank = np.count_nonzero(s > (rtol if rcond is None else rcond) * s.max(initial=0))
+    arguments.scale(x := product(u[:, :rank] / s[:rank], vh[:rank]), -exponent)
+    return returned(oriented(x, "adjoint"), a)
+
+
+def _prepared(operation: str, a: Any, hermitian: bool, **cutoffs: Any) -> tuple[DistMatrix, int]:
+    """Check that at most one cutoff for singular values is given, and bring A within range."""
+    (own,) = operands(operation, a)
+    arguments.check_options(operation, own, hermitian=hermitian, **cutoffs)
+    if all(x is not None for x in cutoffs.values()):
+        raise ValueError(f"pass {' or '.join(cutoffs)} to {operation}, and not both")
+    return arguments.within_range(finite_matrix(operation, own, hermitian))
 
 
 def _diagonal(a: Any, offset: int = 0) -> Any:
-    operands("diagonal", a)  # which refuses a vector
+    arguments.require_matrix("diagonal", a)
     return structure.diag(a, offset)
 
 
@@ -99,6 +122,8 @@ def register_all() -> None:
             np.linalg.cond: properties.cond,
             np.diag: lambda v, k=0: structure.diag(v, k),
             np.diagonal: _diagonal,
+            np.linalg.diagonal: _diagonal,
+            np.linalg.trace: structure.trace,
             np.trace: structure.trace,
             np.tril: structure.tril,
             np.triu: structure.triu,

@@ -11,7 +11,7 @@ from numpy.linalg import LinAlgError
 from distmat.linalg import arguments
 from distmat.linalg.factor import lu
 from distmat.linalg.solvers import inv
-from distmat.linalg.spectral.decompositions import svd
+from distmat.linalg.spectral.decompositions import singular_values, svd
 from distmat.linalg.structure import diagonal
 from distmat.matrix import reductions
 from distmat.matrix.matrix import DistMatrix
@@ -54,6 +54,7 @@ def norm(a: DistMatrix, ord: float | str | None = None) -> Any:
     """
     if not is_distributed(a) or a.ndim != 2 or ord in (None, "fro", "max", 1, math.inf):
         return reductions.norm(a, ord)
+    arguments.check_options("norm", a, ord=ord)
     if ord in (-1, -math.inf):
         return reductions.norm(a, 1, axis=int(ord != -1)).min()
     if ord not in (2, -2, "nuc"):
@@ -64,18 +65,20 @@ def norm(a: DistMatrix, ord: float | str | None = None) -> Any:
     return s.sum() if ord == "nuc" else s.max(initial=0) if ord == 2 else s.min()
 
 
+@arguments.quietly
 def cond(x: DistMatrix, p: float | str | None = None) -> Any:
     """Return the condition number ‖A‖·‖A⁻¹‖, by default in the 2-norm (`El::Condition`)."""
     (a,) = arguments.operands("cond", x)
+    arguments.check_options("cond", a, p=p)
     if a.is_empty:
         raise LinAlgError("an empty matrix has no condition number")
+    arguments.require_finite("cond", a := arguments.readable(a))
+    a, _ = arguments.within_range(a)
     if p in (None, 2, -2):
-        s = svd(a, compute_uv=False)
+        s = singular_values(a)
         above, below = (s[-1], s[0]) if p == -2 else (s[0], s[-1])
-        with np.errstate(over="ignore"):
-            return above / below if below else s.dtype.type(math.inf)
+        return above / below if below else s.dtype.type(math.inf)
     arguments.require_square("cond", a)
-    arguments.require_finite("cond", arguments.readable(a))
     size = norm(a, p)
     try:
         return size * norm(inv(a), p)

@@ -69,6 +69,7 @@ def inv(a: DistMatrix) -> DistMatrix:
     return x
 
 
+@arguments.quietly
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Any, Array, int, Array]:
     """Return the shortest X that minimizes ‖A·X − B‖, as `numpy.linalg.lstsq` does.
 
@@ -81,6 +82,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Any, Array, int, 
         raise LinAlgError(f"lstsq got {matrix.height} rows in A, but {right.height} in B")
     a, rows = arguments.readable(matrix), arguments.readable(right)
     arguments.require_finite("lstsq", a, rows)
+    (a, of_a), (rows, of_b) = arguments.within_range(a), arguments.within_range(rows)
     u, s, vh = decomposed(a)
     eps = np.finfo(a.dtype).eps
     rcond = eps * max(a.shape) if rcond is None else eps if rcond < 0 else rcond
@@ -88,9 +90,10 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Any, Array, int, 
     c: Any = product(oriented(u[:, :rank], "adjoint"), rows)
     residuals = s[:0].copy()
     if rank == a.width < a.height:
-        residuals = norm(product(u, c) - rows, axis=0)[0].to_numpy() ** 2
+        residuals = np.ldexp(norm(product(u, c) - rows, axis=0)[0].to_numpy(), of_b) ** 2
     x = product(oriented(vh[:rank], "adjoint"), c / s[:rank, None])
-    return returned(x, right, np.ndim(b)), residuals, rank, s
+    arguments.scale(x, of_b - of_a)
+    return returned(x, right, np.ndim(b)), residuals, rank, np.ldexp(s, of_a)
 
 
 def _check(operation: str, a: DistMatrix, b: DistMatrix) -> None:

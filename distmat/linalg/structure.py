@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from distmat.comm.grid import Grid
 from distmat.comm.verdict import failing_together
 from distmat.elemental import matrix_of, require_summed, require_writable, takes_vectors
 from distmat.layout.distribution import MC, MR, Pair
-from distmat.linalg.arguments import check_options, readable
+from distmat.linalg.arguments import check_options, readable, require_matrix
 from distmat.matrix.level1 import exact_scalar
 from distmat.matrix.matrix import DistMatrix
 from distmat.matrix.numpy_api.operands import as_matrix, is_distributed
@@ -58,7 +57,7 @@ def eye(
 
 def on_diagonal(a: DistMatrix, offset: int = 0) -> tuple[Array, Array]:
     """Return the local rows and columns of this rank's entries (i, i + offset)."""
-    rows, cols = a.global_rows.ravel() + operator.index(offset), a.global_cols.ravel()
+    rows, cols = a.global_rows.ravel() + offset, a.global_cols.ravel()
     return np.intersect1d(rows, cols, assume_unique=True, return_indices=True)[1:]
 
 
@@ -94,14 +93,14 @@ def diag(v: Any, k: int = 0, *, grid: Grid | None = None) -> Any:
 
 def trace(a: DistMatrix, offset: int = 0) -> Any:
     """Return the sum of a diagonal, on every rank (`El::Trace`)."""
-    require_one_grid("trace", a)
+    require_matrix("trace", a)
     check_options("trace", a, offset=offset)
     return diagonal(a, offset).sum()
 
 
 def shift_diagonal(a: DistMatrix, alpha: complex, offset: int = 0) -> None:
     """Add alpha to each entry (i, i + offset), in place (`El::ShiftDiagonal`)."""
-    require_one_grid("shift_diagonal", a)
+    require_matrix("shift_diagonal", a)
     check_options("shift_diagonal", a, alpha=alpha, offset=offset)
     require_writable(a, "shift")
     require_summed(a, "shift")
@@ -114,7 +113,7 @@ def shift_diagonal(a: DistMatrix, alpha: complex, offset: int = 0) -> None:
 def in_triangle(a: DistMatrix, uplo: str, offset: int = 0) -> Array:
     """Mark the local entries that lie on a diagonal, or on one side of it."""
     compare = np.less_equal if uplo == "lower" else np.greater_equal
-    return compare(a.global_cols, a.global_rows + operator.index(offset), order="F")
+    return compare(a.global_cols, a.global_rows + offset, order="F")
 
 
 def tril(m: DistMatrix, k: int = 0) -> DistMatrix:
@@ -128,7 +127,7 @@ def triu(m: DistMatrix, k: int = 0) -> DistMatrix:
 
 
 def _trapezoid(operation: str, a: DistMatrix, uplo: str, offset: int) -> DistMatrix:
-    require_one_grid(operation, a)
+    require_matrix(operation, a)
     check_options(operation, a, k=offset)
     result = a.copy()
     kept = in_triangle(result, uplo, offset)

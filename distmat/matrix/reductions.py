@@ -86,8 +86,9 @@ def norm(a: ElementalMatrix, ord: float | str | None = None, axis: int | None = 
     elif ord in (1, math.inf):
         norms = _largest(reduce(_magnitude, a, axis=int(ord != 1), dtype=np.float64), None)
     else:
+        remedy = "use linalg.norm" if axis is None else "gather it with to_numpy()"
         raise ValueError(
-            f"norm has no ord={ord!r} here; choose from 'fro', 1, inf and 'max', or use linalg.norm"
+            f"norm has no ord={ord!r} here; choose from 'fro', 1, inf and 'max', or {remedy}"
         )
     return _finish(lambda n: n, norms, axis, dtype)
 

@@ -135,6 +135,8 @@ OF_ANY = """
 np.linalg.qr(a) ; np.linalg.qr(a, "complete") ; np.linalg.qr(a, mode="r") ; np.linalg.qr(a, "raw")
 np.linalg.svdvals(a) ; tuple(map(abs, np.linalg.svd(a, full_matrices=False)))
 tuple(map(np.shape, np.linalg.svd(a))) ; np.linalg.pinv(a)
+np.linalg.pinv(a, None) ; np.linalg.pinv(a, rtol=0.3) ; np.linalg.pinv(1.0 * a, rtol=None)
+np.linalg.trace(a) ; np.linalg.diagonal(a, offset=1)
 np.linalg.lstsq(a, b) ; np.linalg.lstsq(a, b[:, 1], rcond=0.3)
 np.trace(a) ; np.trace(a, -1) ; np.diag(a) ; np.diagonal(a, 2) ; np.diag(a, -1)
 np.diag(b[:, 0], 1) ; np.diag(b[:, 0], -2) ; np.tril(a) ; np.triu(a, 1) ; np.tril(a, k=-2)
@@ -193,6 +195,46 @@ def test_spectra_at_the_ends_of_the_range(scale):
         assert max(map(skewness, (q, u, vh))) < 1e-14
 
     on_grid((1, 2), work)
+
+
+@pytest.mark.parametrize("shape", [(6, 6), (7, 5), (30, 3)])
+@pytest.mark.parametrize("exponent", [1020, -1060])
+def test_the_scale_of_a_matrix_changes_no_rank_and_no_solution(shape, exponent):
+    a = np.round(4 * random(shape)).clip(-7, 7) + 8
+
+    def work(grid):
+        scaled = spread(grid, np.ldexp(a, exponent))
+        close(np.linalg.lstsq(scaled, scaled[:, 1])[0], np.eye(shape[1])[1])
+        close(np.linalg.cond(scaled), np.linalg.cond(a))
+        assert np.linalg.matrix_rank(scaled) == shape[1]
+        close(abs(np.linalg.svd(scaled, False).Vh), abs(np.linalg.svd(a).Vh))
+        if exponent > 0:
+            close(np.ldexp(whole(np.linalg.pinv(scaled)), exponent), np.linalg.pinv(a))
+
+    on_grid((1, 2), work)
+
+
+def test_the_unread_triangle_does_not_set_the_scale():
+    a = positive(5, float) * 1e-100
+
+    def work(grid):
+        stored = spread(grid, np.nan_to_num(only("lower", a), nan=1e300))
+        assert np.linalg.matrix_rank(stored, hermitian=True) == 5
+        close(np.linalg.pinv(stored, hermitian=True) @ a, np.eye(5))
+
+    on_grid((1, 2), work)
+
+
+def test_an_underflow_on_some_ranks_raises_on_none():
+    a = random((9, 9)) * np.geomspace(1, 1e-300, 9)
+
+    def work(grid):
+        x = spread(grid, a)
+        with np.errstate(all="raise"):
+            found = np.linalg.svd(x).S, np.linalg.lstsq(x, x[0])[3]
+        close(found, [np.linalg.svdvals(a)] * 2)
+
+    on_grid((2, 2), work)
 
 
 @pytest.mark.parametrize(
@@ -327,6 +369,16 @@ SLIPS = [
     ("np.linalg.eigh(a, 'lower')", ValueError, "'L' or 'U'"),
     ("np.linalg.qr(a, 'economic')", ValueError, "'reduced' or"),
     ("np.linalg.norm(a, 3)", ValueError, "no norm of order 3"),
+    ("np.linalg.norm(a[0], 3)", ValueError, "to_numpy"),
+    ("np.linalg.norm(a, [2, -1][a.grid.rank % 2])", ValueError, "ord of norm"),
+    ("np.linalg.cond(a, [2, 1][a.grid.rank % 2])", ValueError, "p of cond"),
+    ("np.linalg.matrix_rank(a, a.grid.rank)", ValueError, "tol of matrix_rank"),
+    ("np.linalg.pinv(a, 0.1, rtol=0.1)", ValueError, "not both"),
+    ("np.linalg.lstsq(a, a, np.nan)", ValueError, "real number"),
+    ("np.diag(a, 1.5)", TypeError, "whole number"),
+    ("np.tril(a[0])", ValueError, "not a vector"),
+    ("linalg.permute_rows(a, 3)", ValueError, "each of the 12 rows once"),
+    ("linalg.apply_q('left', 'normal', a, [1j] * 12, a)", TypeError, "complex scalars"),
     ("np.linalg.eig(a)", TypeError, "to_numpy"),
     ("linalg.cholesky(a, 'lower')", TypeError, "DistMatrix.*not str"),
     ("linalg.cholesky('L', a)", ValueError, "'lower' or 'upper'"),

@@ -29,7 +29,7 @@ def cholesky(uplo: str, a: DistMatrix, block_size: int | None = None) -> None:
     """Overwrite the "lower" triangle of A with L, or the "upper" one with Lᴴ.
 
     The other triangle is neither read nor written. If A is not positive definite, all ranks raise
-    `LinAlgError`, and the triangle is left partly factored.
+    `LinAlgError`, and the triangle may be left partly factored.
 
     >>> from distmat import Grid
     >>> cholesky("lower", a := DistMatrix.from_numpy([[4.0, 0], [2, 10]], Grid()))

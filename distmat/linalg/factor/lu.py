@@ -43,6 +43,7 @@ def lu(a: DistMatrix, block_size: int | None = None) -> Array:
         return factor(a, block_size)
 
 
+@arguments.quietly
 def factor(a: DistMatrix, block_size: int | None = None) -> Array:
     order, history = np.arange(a.height), []
     for turn, k in enumerate(blocks(min(a.shape), block_size or gathered_width(a))):
@@ -77,7 +78,7 @@ def permute_rows(a: DistMatrix, order: Any) -> None:
     """Set A = A[order] in place, for an `order` such as `lu`'s (`DistPermutation::PermuteRows`)."""
     arguments.check_matrices("permute_rows", a)
     arguments.check_options("permute_rows", a, order=order)
-    if not np.array_equal(np.sort(order), np.arange(a.height)):
+    if np.ndim(order) != 1 or not np.array_equal(np.sort(order), np.arange(a.height)):
         raise ValueError(f"the order must name each of the {a.height} rows once")
     with arguments.overwriting(a) as a:
         _permute(a, np.asarray(order, int))

@@ -42,6 +42,7 @@ def qr(a: DistMatrix, block_size: int | None = None) -> Array:
         return factor(a, block_size)
 
 
+@arguments.quietly
 def factor(a: DistMatrix, block_size: int | None = None) -> Array:
     scalars = np.zeros(min(a.shape), a.dtype)
     for turn, k in enumerate(blocks(len(scalars), block_size or min(gathered_width(a), _WIDEST))):
@@ -68,6 +69,8 @@ def apply_q(side: str, orientation: str, a: DistMatrix, scalars: Any, b: DistMat
     arguments.require_conforming("apply_q", a, b, side)
     if np.shape(scalars) != (min(a.shape),):
         raise ValueError(f"apply_q needs the {min(a.shape)} scalars that qr returned for A")
+    if np.iscomplexobj(scalars) and a.dtype.kind != "c":
+        raise TypeError("apply_q got complex scalars for a real A; pass those that qr returned")
     with arguments.overwriting(b) as b:
         a, scalars = arguments.readable(a, apart_from=b), np.asarray(scalars, a.dtype)
         # B·op(Q) = (op(Q)ᵀ·Bᵀ)ᵀ, and a transpose is the adjoint of the conjugate.
@@ -83,6 +86,7 @@ def multiply(a: DistMatrix, scalars: Array, b: DistMatrix, adjoint: bool = False
         _reflect(v, t, b.view(rows=slice(first, None)), adjoint)
 
 
+@arguments.quietly
 def explicit_q(a: DistMatrix, scalars: Array, width: int) -> DistMatrix:
     """Return Q's first columns. A panel leaves those of the identity before it as they are."""
     q = eye(a.height, a.grid, dtype=a.dtype, width=width, backend=a.backend)

@@ -119,9 +119,7 @@ class _Deferred:
         alpha, squares = self.summed(np.array([x[head].sum(), (tail.conj() * tail).sum()]))
         beta = -math.copysign(math.hypot(abs(alpha), math.sqrt(squares.real)), alpha.real)
         limits = np.finfo(x.dtype)
-        if abs(beta) < math.sqrt(
-            limits.tiny / limits.eps
-        ):  # squares underflow, but it is as good as 0
+        if abs(beta) < math.sqrt(limits.tiny / limits.eps):  # as good as 0, and squares underflow
             x[:], tau, beta = 0, x.dtype.type(0), 0.0
         else:
             x /= alpha - beta

@@ -5,7 +5,6 @@ Both reflect the matrix to two diagonals, solve that real problem, and reflect i
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +32,7 @@ class SVDResult(NamedTuple):
     Vh: DistMatrix
 
 
+@arguments.quietly
 def hermitian_eig(uplo: str, a: DistMatrix, vectors: bool = True) -> Any:
     """Return the rising eigenvalues w and the Q of A = Q·diag(w)·Qᴴ (`El::HermitianEig`).
 
@@ -44,7 +44,7 @@ def hermitian_eig(uplo: str, a: DistMatrix, vectors: bool = True) -> Any:
     arguments.require_square("eigh", own)
     make_hermitian(uplo, own := arguments.working_copy(own))
     arguments.require_finite("eigh", own)
-    exponent, w, q = _normalize(own), np.empty(0), own
+    exponent, w, q = arguments.normalize(own), np.empty(0), own
     if own.height:
         d, e, reflectors = tridiagonalize(own)
         if vectors:
@@ -83,52 +83,61 @@ def svd(
     (own,) = arguments.operands("svd", a)
     options = {"full_matrices": full_matrices, "compute_uv": compute_uv, "hermitian": hermitian}
     arguments.check_options("svd", own, **options)
-    own = arguments.readable(own)
-    if hermitian:
-        arguments.require_square("svd", own)
-        make_hermitian("lower", own := arguments.working_copy(own))
-    arguments.require_finite("svd", own)
+    own = finite_matrix("svd", own, hermitian)
     if not compute_uv:
         return singular_values(own)
     u, s, vh = decomposed(own, full_matrices)
     return SVDResult(arguments.returned(u, a), s, arguments.returned(vh, a))
 
 
+def finite_matrix(operation: str, a: DistMatrix, hermitian: bool) -> DistMatrix:
+    """Return A, readable and checked, or the Hermitian matrix that has its lower triangle."""
+    if hermitian:
+        arguments.require_square(operation, a)
+        make_hermitian("lower", a := arguments.working_copy(a))
+    arguments.require_finite(operation, a := arguments.readable(a))
+    return a
+
+
+@arguments.quietly
 def singular_values(a: DistMatrix) -> Array:
-    a = a.T if a.height < a.width else a
+    a, outer = arguments.within_range(a.T if a.height < a.width else a)
     if is_tall(a):
         _, square = thin_qr(a)
     elif (square := arguments.working_copy(a)).height > a.width:
         qr.factor(square)
         square = triu(square.view(rows=slice(a.width)))
-    exponent, s = _normalize(square), np.empty(0)
+    exponent, s = outer + arguments.normalize(square), np.empty(0)
     if a.width:
         w = tridiagonal.eigenvalues(*_golub_kahan(*bidiagonalize(square)[:2]), square)
         s = np.sort(abs(w[a.width :]))[::-1]
     return _rescaled(s, exponent, a)
 
 
+@arguments.quietly
 def decomposed(a: DistMatrix, full: bool = False) -> SVDResult:
+    """Do `svd` of a matrix that is finite and readable. The factors may be views."""
     if a.height < a.width:
         u, s, vh = decomposed(a.T, full)
         return SVDResult(vh.T, s, u.T)
     if a.height == a.width:
         return _of_square(arguments.working_copy(a))
+    a, exponent = arguments.within_range(a)
     if is_tall(a) and not full:
         q, r = thin_qr(a)
-        u, s, vh = _of_square(r)
+        u, s, vh = _of_square(r, exponent)
         return SVDResult(product(q, u), s, vh)
     scalars, top = qr.factor(a := arguments.working_copy(a)), slice(a.width)
-    corner, s, vh = _of_square(triu(a.view(rows=top)))
+    corner, s, vh = _of_square(triu(a.view(rows=top)), exponent)
     u = eye(a.height, a.grid, dtype=a.dtype, width=None if full else a.width, backend=a.backend)
     copy(corner, u.view(top, top))
     qr.multiply(a, scalars, u)
     return SVDResult(u, s, vh)
 
 
-def _of_square(a: DistMatrix) -> SVDResult:
-    """Decompose A = Q·B·Pᵀ through the matrix of Golub and Kahan, and destroy A."""
-    n, exponent = a.height, _normalize(a)
+def _of_square(a: DistMatrix, exponent: int = 0) -> SVDResult:
+    """Decompose A·2^exponent through A = Q·B·Pᵀ and the Golub–Kahan matrix, and destroy A."""
+    n, exponent = a.height, exponent + arguments.normalize(a)
     if not n:
         return SVDResult(a, _rescaled(np.empty(0), 0, a), a.copy())
     d, e, q, p = bidiagonalize(a)
@@ -159,16 +168,6 @@ def _orthonormal(x: DistMatrix, like: DistMatrix) -> DistMatrix:
     q, r = thin_qr(x)
     q.local[...] *= np.where(diagonal(r) < 0, -1, 1)[q.global_cols]
     return q.astype(like.dtype, copy=False)
-
-
-def _normalize(a: DistMatrix) -> int:
-    """Scale by a power of two, so that the largest entry is near 1, and return its exponent."""
-    parts = [a.local.real, a.local.imag] if a.dtype.kind == "c" else [a.local]
-    a.grid.comm.allreduce(largest := np.array([abs(x).max(initial=0) for x in parts]), op="max")
-    _, exponent = math.frexp(largest.max())
-    for x in parts:
-        np.ldexp(x, -exponent, out=x)
-    return exponent
 
 
 def _rescaled(values: Array, exponent: int, like: DistMatrix) -> Array:

@@ -22,6 +22,7 @@ from distmat.matrix.summa import gemm
 _SPARE, _DEPTH = 10, 5  # columns beyond those that are wanted, and blocks in a basis
 
 
+@arguments.quietly
 def truncated_svd(a: DistMatrix, k: int, tolerance: float | None = None) -> SVDResult:
     """Return the first k columns of U, singular values, and rows of Vᴴ. A stays where it is.
 
@@ -36,8 +37,10 @@ def truncated_svd(a: DistMatrix, k: int, tolerance: float | None = None) -> SVDR
         raise ValueError(f"the tolerance must lie between 0 and 1, not {tolerance!r}")
     arguments.require_finite("truncated_svd", own := arguments.readable(own))
     tolerance = tolerance or float(np.finfo(own.dtype).eps) ** (2 / 3)
+    own, exponent = arguments.within_range(own)
     u, s, vh = _iterated(own, k, tolerance) or decomposed(own)
-    return SVDResult(arguments.returned(u[:, :k], a), s[:k], arguments.returned(vh[:k], a))
+    s = np.ldexp(s[:k], exponent)
+    return SVDResult(arguments.returned(u[:, :k], a), s, arguments.returned(vh[:k], a))
 
 
 def _iterated(a: DistMatrix, k: int, tolerance: float) -> SVDResult | None:

@@ -37,12 +37,9 @@ def potrf(a: Array) -> int:
 
 
 def getrf(a: Array) -> Array:
-    """Overwrite `a` with L and U, and return the `order` of rows for which a[order] = L·U."""
-    pivots, order = np.zeros(min(a.shape), np.intc), list(range(len(a)))
-    _call("getrf", *a.shape, a, pivots, np.zeros(1, np.intc))
-    for i, j in enumerate((pivots - 1).tolist()):
-        order[i], order[j] = order[j], order[i]
-    return np.array(order)
+    """Overwrite `a` with L and U, and return the swaps of its rows, as `swaps_of` writes them."""
+    _call("getrf", *a.shape, a, swaps := np.zeros(min(a.shape), np.intc), np.zeros(1, np.intc))
+    return swaps - 1
 
 
 def geqrt(a: Array) -> Array:
@@ -91,6 +88,14 @@ def swaps_of(order: Array) -> Array:
         swaps[i] = j = place_of[wanted]
         place_of[row_at[i]], row_at[j] = j, row_at[i]
     return swaps
+
+
+def order_of(swaps: Array, count: int) -> Array:
+    """Return the order of `count` rows after these swaps of the first ones."""
+    order = np.arange(count)
+    for i, j in enumerate(swaps.tolist()):
+        order[i], order[j] = order[j], order[i]
+    return order
 
 
 def laswp(a: Array, order: Array) -> None:

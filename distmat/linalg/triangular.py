@@ -36,7 +36,8 @@ def trsm(
     Only the `uplo` triangle of A is read, and its diagonal only if `diag` is "non_unit".
 
     >>> from distmat import Grid
-    >>> a, b = (DistMatrix.from_numpy(x, Grid()) for x in ([[2.0, 0], [1, 1]], [[4.0], [5]]))
+    >>> a = DistMatrix.from_numpy([[2.0, 0], [1, 1]], Grid())
+    >>> b = DistMatrix.from_numpy([[4.0], [5]], a.grid)
     >>> trsm("left", "lower", "normal", "non_unit", 1, a, b)
     >>> b.to_numpy().tolist()
     [[2.0], [3.0]]

@@ -50,12 +50,12 @@ def factor(a: DistMatrix, block_size: int | None = None) -> Array:
         below, rest = slice(k.start, None), slice(k.stop, None)
         panel, a12, a22 = a.view(below, k), a.view(k, rest), a.view(rest, rest)
 
-        lu1_circ, pivots = on_one_rank(panel, turn), np.arange(panel.height)
+        lu1_circ, swaps = on_one_rank(panel, turn), np.empty(panel.width, int)
         if lu1_circ.participating:
-            pivots[:] = lapack.getrf(lu1_circ.local)
-        lu1_circ.cross_comm.broadcast(pivots, lu1_circ.root)
-        history.append((k, pivots))
-        _permute(a.view(below, rest), pivots)
+            swaps[:] = lapack.getrf(lu1_circ.local)
+        lu1_circ.cross_comm.broadcast(swaps, lu1_circ.root)
+        history.append((k, swaps))
+        _permute(a.view(below, rest), lapack.order_of(swaps, panel.height))
         lu1_mc_star = moved(lu1_circ, (MC, STAR), panel)
         copy(lu1_mc_star, panel)
 
@@ -67,9 +67,10 @@ def factor(a: DistMatrix, block_size: int | None = None) -> Array:
 
         update(-1, lu1_mc_star.view(rows=slice(panel.width, None)), u12_star_mr, a22)
 
-    for k, pivots in reversed(history):  # each panel of L takes all later pivots at once
+    for k, swaps in reversed(history):  # each panel of L takes all later pivots at once
         _permute(a.view(slice(k.stop, None), k), order[k.stop :] - k.stop)
-        order[k.start :] = k.start + pivots[order[k.start :] - k.start]
+        own = lapack.order_of(swaps, a.height - k.start)
+        order[k.start :] = k.start + own[order[k.start :] - k.start]
     return order
 
 

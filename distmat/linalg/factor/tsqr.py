@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import numpy as np
 
+import dnnlib
 from distmat.comm.communicator import Communicator
 from distmat.layout.distribution import MC, MR, STAR, VC, VR
 from distmat.linalg import arguments
@@ -67,7 +68,7 @@ class _Node:
 def _by_tree(a: DistMatrix) -> tuple[DistMatrix, DistMatrix]:
     """The first n rows join last, at the root. R then has the signs that LAPACK gives it."""
     q = arguments.working_copy(a, (VR if a.dist[0] is VR else VC, STAR))
-    n, comm = q.width, q.col_comm
+    n, comm, rows = q.width, q.col_comm, q.local.copy("F")
     top, rest = q.view(rows=slice(n)), q.view(rows=slice(n, None))
     counts = [
         len(range((k - rest.col_align) % comm.size, rest.height, comm.size))
@@ -103,7 +104,16 @@ def _by_tree(a: DistMatrix) -> tuple[DistMatrix, DistMatrix]:
             _exchange(comm, comm.rank, c[:0], c[:0])
     rest.local[...] = nodes.pop().times(c)[0]
     copy(top_circ, top)
-    return q, moved(r_circ, (MC, MR))
+    _correct(r := moved(r_circ, (STAR, STAR)), q, rows)
+    return q, moved(r, (MC, MR))
+
+
+def _correct(r: DistMatrix, q: DistMatrix, rows: Array) -> None:
+    """R += triu(Qᴴ·(A − Q·R)). Each level has rounded R, and this halves the worst residuals."""
+    dnnlib.gemm(-1, q.local, r.local, 1, rows, q.backend)
+    dnnlib.gemm(1, q.local.conj().T, rows, 0, change := np.empty_like(r.local), q.backend)
+    q.col_comm.allreduce(change)
+    r.local[...] += np.triu(change, 1) + np.diag(change.diagonal().real)
 
 
 def _exchange(comm: Communicator, peer: int, send: Array, recv: Array) -> None:

@@ -10,12 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from deuteron.compat.options import check_launch_options, notice, refuse_unknown_launch_options
+from deuteron.compat.options import (
+    asked_subgrids,
+    check_launch_options,
+    notice,
+    refuse_unknown_launch_options,
+)
 from deuteron.data.images.field import are_images
 from deuteron.data.images.folders import ImageFolder
+from deuteron.engine import subgrids
 from deuteron.launch.process import in_work_dir, resolved, timestamped
 from deuteron.model import Model
 from deuteron.optimizers import Optimizer
+from deuteron.runtime.parallel import Parallel, checked_parallel
 from deuteron.training.tasks import Evaluation, Task, Training, seed_for
 from deuteron.training.trainer import Callback, Trainer
 from distmat import Grid, world
@@ -37,6 +44,7 @@ def run(
     grid: Grid | None = None,
     dtype: DTypeLike | None = None,
     backend: str | Backend | None = None,
+    parallel: Parallel = None,
     procs_per_node: int | None = None,
     nodes: int | None = None,
     environment: Mapping[str, Any] | None = None,
@@ -51,7 +59,7 @@ def run(
     The data is LBANN's reader message, or maps "train", "validate" or "test" to its fields, as in
     `{"samples": x, "labels": y}`, or is an `ImageFolder`. A model that is set up goes on from where
     it is, by default on the same grid, dtype and backend. It runs in `work_dir`, with `environment`
-    added.
+    added. `parallel` is as for `Model.setup`.
 
     Outside an MPI job, `procs_per_node` starts that many ranks, and hands their result back to
     `model`. `setup_only` writes the experiment's prototext, and runs nothing.
@@ -82,7 +90,8 @@ def run(
         save_prototext(folder / name, binary_protobuf, **parts)
     if not setup_only:
         seed = seed_for(trainer, model)
-        task = Training(trainer, seed, grid, dtype, backend, data_reader, optimizer)
+        settings = seed, grid, dtype, backend, data_reader, optimizer
+        task = Training(trainer, *settings, parallel=checked_parallel(parallel))
         _launch(task, model, work_dir, environment, procs_per_node, nodes, **lbann_options)
     return 0
 
@@ -150,6 +159,8 @@ def _launch(
     check_launch_options(lbann_options, nodes, world().size if in_job else ranks, in_job)
     if in_job and ranks * nodes not in (1, world().size):
         notice([f"procs_per_node={ranks} within this job of {world().size}"])
+    if count := asked_subgrids(lbann_options.get("lbann_args")):
+        environment = {**(environment or {}), subgrids.VARIABLE: count}
     with in_work_dir(work_dir or experiment_dir, environment or {}):
         if in_job or ranks == 1:
             return task(model)

@@ -8,6 +8,7 @@ from pathlib import Path
 from deuteron.model import Model
 from deuteron.optimizers import Optimizer
 from deuteron.runtime.hooks import steers
+from deuteron.runtime.parallel import Parallel
 from deuteron.runtime.setup import Settings, grid_or_default, new_session
 from deuteron.storage import checkpoint
 from distmat import Grid
@@ -22,11 +23,13 @@ def load(
     backend: str | Backend | None = None,
     batch_size: int | None = None,
     trains: bool = True,
+    parallel: Parallel = None,
 ) -> Model:
     """Open the latest checkpoint in `path`, as a model on any grid that is ready for its next step.
 
     A class of yours is found by its name, so import it first. It needs less memory with a smaller
-    `batch_size` than the saved one, or with `trains=False`, which leaves the optimizer out.
+    `batch_size` than the saved one, or with `trains=False`, which leaves the optimizer out. A
+    checkpoint holds no plan, so `parallel` is as for `Model.setup`.
 
     >>> import deuteron as lbann
     >>> model = lbann.Model(layers=lbann.Relu(lbann.Input(data_field="samples")))
@@ -45,7 +48,7 @@ def load(
             )
         model, optimizer = _built(text)
     model.data_info = found.data_info
-    settings = optimizer if trains else None, grid, found.dtype, found.seed, backend
+    settings = optimizer if trains else None, grid, found.dtype, found.seed, backend, parallel
     with blaming(f"the checkpoint {folder}"):
         given = Settings(batch_size or found.batch_size, found.input_dims, *settings)
         model.session = new_session(model, given, is_stored=True)

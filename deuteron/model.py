@@ -23,7 +23,8 @@ from deuteron.objective import (
 )
 from deuteron.optimizers import Optimizer
 from deuteron.runtime.model import BaseModel, locked
-from deuteron.runtime.setup import InputDims
+from deuteron.runtime.parallel import Parallel, checked_parallel, for_ranks
+from deuteron.runtime.setup import InputDims, Settings, rehearsal_of
 from deuteron.storage import checkpoint
 from deuteron.training import steps
 from deuteron.training.trainer import Callback
@@ -145,27 +146,36 @@ class Model(BaseModel):
         rank: int | None = None,
         objective: str | None = None,
         only: Any = None,
+        parallel: Parallel = None,
     ) -> Explanation:
         """Tell what a training step costs a rank, on any grid, without running or allocating it.
 
         `grid` may be (rows, columns) or a number of ranks, and need not exist. `rank` is 0, which
         has the largest shards, or for a Grid this rank. What is left out is as at `setup`.
         `objective` and `only` are as for `train_step`. Of several objectives, the default is the
-        first.
+        first. With `parallel`, as for `setup`, the result has a `plan`.
         """
-        from deuteron.explanation.planning import planned_grid, planner
+        from deuteron.explanation.reading import explain, planned_grid
 
         if self.is_set_up:
             old = self.session
+            is_as_set_up = all(x is None for x in (batch_size, input_dims, optimizer, grid, dtype))
             batch_size = old.batch_size if batch_size is None else batch_size
             input_dims = {**old.network.input_dims, **(input_dims or {})}
             optimizer, backend = optimizer or self.optimizer, backend or old.backend
             grid = old.network.grid if grid is None else grid
             dtype = as_dtype(dtype, old.network.dtype)
+            if parallel is None and old.parallel is not None:
+                parallel = (
+                    old.plan if is_as_set_up else for_ranks(old.parallel, planned_grid(grid).size)
+                )
         if batch_size is None:
             raise TypeError("the model is not set up, so explain needs a batch_size")
-        settings = batch_size, input_dims or {}, optimizer, as_dtype(dtype), backend
-        return planner(self, *settings, objective, only)(planned_grid(grid, rank))
+        settings = Settings(
+            batch_size, input_dims or {}, optimizer, None, as_dtype(dtype), 0, backend
+        )
+        where = planned_grid(grid, rank), checked_parallel(parallel)
+        return explain(rehearsal_of(self, settings), *where, objective, only)
 
     @locked
     def save(self, path: str | os.PathLike[str]) -> None:

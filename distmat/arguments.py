@@ -39,7 +39,7 @@ def agreed(grid: Grid, values: Mapping[str, Any]) -> Iterator[None]:
     A step's calls are recorded or labelled, and send only what their layers ask for.
     """
     is_alone = not isinstance(grid, Grid) or grid.size == 1  # the block refuses what is no grid
-    if is_alone or active_recording() is not None or current_label():
+    if is_alone or not grid.in_grid or active_recording() is not None or current_label():
         require_unmasked(list(values.values()))
         yield
         return

@@ -156,9 +156,18 @@ class DistArray(Drawable):
     def to_numpy(self) -> NDArray[Any]:
         """Gather the whole array, as a new one on every rank."""
 
+    def gather(self) -> NDArray[Any]:
+        """Like `to_numpy`, but for all ranks of the `whole` grid, even those outside a sub-grid."""
+        grid = self._grid
+        if grid.size == grid.whole.size:
+            return self.to_numpy()
+        array = self.to_numpy() if grid.in_grid else np.empty(self._shape, self.dtype, "F")
+        grid.whole.comm.broadcast(array.T, grid.ranks[0])
+        return array
+
     def _fit(self, source: DistArray) -> None:
         """Get ready to be overwritten by `source`, or raise if that is impossible."""
-        if source.grid is not self._grid or source.shape != self._shape:
+        if source.grid.whole is not self._grid.whole or source.shape != self._shape:
             raise ValueError(f"cannot copy {source} into {self}; they need one shape and one Grid")
 
     def _matrix_shape(self) -> tuple[int, ...]:
@@ -178,8 +187,8 @@ class DistArray(Drawable):
         return int(axis % self.ndim)
 
     def _comm_along(self, dims: Dims) -> Communicator:
-        group = self.layout.mesh.group(self._grid.rank, dims)
-        return self._grid.comm.subset(group, dims_name(dims))
+        group = self.layout.mesh.group(max(self._grid.rank, 0), dims)
+        return self._grid.comm.seen(group, dims_name(dims))
 
 
 def as_whole_array(array: Any) -> Any:

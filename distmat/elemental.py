@@ -263,7 +263,7 @@ class ElementalMatrix(AbstractDistMatrix):
         if self._viewing:
             require_summed(self, "copy into a view of")
         self.partial, shape = STAR, source.shape
-        if isinstance(source, ElementalMatrix):
+        if isinstance(source, ElementalMatrix) and source.grid is self._grid:
             self.follow(source)
         self.resize(*shape)
 

@@ -59,6 +59,7 @@ from layers.regularizers.group_norm import GroupNorm
 from layers.regularizers.layer_norm import InstanceNorm, LayerNorm, RMSNorm
 from layers.regularizers.layer_normalization import LayerNormalization
 from layers.regularizers.local_response_normalization import LocalResponseNormalization
+from layers.transform.cross_grid import Cross_Grid_Sum, Cross_Grid_Sum_Slice
 from layers.transform.indexing import Crop, Gather, OneHot, Scatter
 from layers.transform.pieces import Concatenation, Slice
 from layers.transform.pooling import Pooling, Unpooling, Upsample
@@ -108,6 +109,8 @@ __all__ = [
     "Covariance",
     "Crop",
     "CrossEntropy",
+    "Cross_Grid_Sum",
+    "Cross_Grid_Sum_Slice",
     "Cutout",
     "DFTAbs",
     "Deconvolution",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
@@ -13,6 +13,7 @@ import numpy as np
 from distmat import MC, MR, STAR, VC, DistMatrix, DistTensor, Grid
 from distmat.comm.alarm import Alarm
 from distmat.layout.distribution import Pair, pair_name
+from distmat.layout.mesh import Mesh
 from dnnlib.core.placeholder import Array
 from dnnlib.expression import Function
 from layers.arrays.arithmetic import Arithmetic
@@ -78,7 +79,7 @@ class Layer(Node, Arithmetic):
     the layer, so what `fp_compute` keeps on `self` is there for the `bp_compute` that goes with it.
 
     Layers with the same number as `recompute` form a block, whose activations are not kept.
-    Backprop runs the block's forward pass again.
+    Backprop runs the block's forward pass again. A `grid_tag` puts a layer on a sub-grid.
     """
 
     num_parents: ClassVar[int | None] = 1
@@ -93,8 +94,20 @@ class Layer(Node, Arithmetic):
     keeps_averages = False
     """Whether its forward pass updates weights. Training then runs it even if nothing reads it."""
 
+    mixes_samples = False
+    """Whether a sample's result may depend on others in its mini-batch.
+
+    Only a user then divides that into micro-batches. A class of yours is taken to, unless it says no.
+    """
+
     output_per_child = False
     """Whether each child has an output of its own. Otherwise all children read the one output."""
+
+    is_built_in: ClassVar[bool] = False
+    """A plan moves only our own layers to another layout, since only those are known to bear it."""
+
+    shards_weights = False
+    """Whether a plan wants its weights `sharded`, where the user has not said."""
 
     objection = ""
     """Why the layer must not run, as `object_to` was told."""
@@ -104,6 +117,9 @@ class Layer(Node, Arithmetic):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        cls.is_built_in = cls.__module__.partition(".")[0] in ("layers", "deuteron")
+        if not cls.is_built_in and "mixes_samples" not in vars(cls):
+            cls.mixes_samples = True
         if taken := sorted(cls.arguments.keys() & f"{OPTIONS} {_STATE}".split()):
             raise TypeError(
                 f"every layer has a {taken[0]!r}; rename that argument of {cls.__name__}"
@@ -151,6 +167,14 @@ class Layer(Node, Arithmetic):
     def split_dims(self) -> Dims:
         """The dims that its `parallel_strategy` is about: by default, the larger side's."""
         return max(*self.output_dims[:1], *self.input_dims[:1], (1,), key=lambda d: (len(d), d))
+
+    def takes(self, mesh: Mesh) -> bool:
+        """Whether it can split its samples over this mesh. If not, they stay whole."""
+        return True
+
+    def variants(self, axis: str) -> list[dict[str, Any]]:
+        """The arguments that a plan may vary, with equal results, when it splits this axis."""
+        return [{}]
 
     def tensor_dims(self, index: int) -> Dims:
         """The dims that an input is seen with, if the layer splits its samples."""
@@ -230,12 +254,13 @@ class Layer(Node, Arithmetic):
         weights, dist = self.weights[len(self.proxies)], dist or (self.dist[0], STAR)
         weights.initializer = weights.initializer or initializer
         shape = WeightsShape(rows := tuple(as_list(rows)), cols := tuple(as_list(cols)), transposed)
-        weights.declare(shape, dist, self.dtype, fans)
+        weights.declare(shape, self.dtype, fans)
         if not (same_axes(rows, weights.shape.rows) and same_axes(cols, weights.shape.cols)):
             self.object_to(weights.misfit(shape))
         weights.trainable &= trainable and not self.freeze
         weights.is_parameter &= trainable
-        self.proxies.append(WeightsProxy(weights, shape, dist, self.dtype, self.dist[1]))
+        here = weights.place(self.grid, dist, self.shards_weights)
+        self.proxies.append(WeightsProxy(here, shape, dist, self.dtype, self.dist[1]))
         return self.proxies[-1]
 
     def refuse(self, complaint: str, condition: Function, *operands: Array) -> None:
@@ -282,7 +307,7 @@ class Layer(Node, Arithmetic):
     def _place(self) -> None:
         """Choose the layer's distribution on its grid, and declare its weights in theirs."""
         mesh = strategy_mesh(self.parallel_strategy, self.grid.size, self.split_dims())
-        self.mesh = mesh if self.can_split_samples else None
+        self.mesh = mesh if mesh and self.can_split_samples and self.takes(mesh) else None
         self.feature_axes: Any = range(1, 1 + len(self.split_dims())) if self.mesh else 0
         layout = None if self.mesh or self.whole_axes() else self.data_layout
         self.dist = LAYOUTS[layout or "data_parallel"]
@@ -330,16 +355,23 @@ class Layer(Node, Arithmetic):
             raise ValueError(f"only a model's own copy of the {self.label} has dims; use explain")
         for name in options.keys() - _PLACING:
             raise TypeError(unknown("option", name, _PLACING))
-        trial = copy.copy(self)
-        vars(trial).update(options, weights=list(map(copy.copy, self.weights)))
-        trial.grid = grid or self.grid
-        trial._check_options()
-        trial._place()
+        trial = self.placed(grid or self.grid, options)
         return Placement(
             [trial.input_form(k) for k in range(len(trial.input_dims))],
             [trial.output_form(k) for k in range(len(trial.output_dims))],
             [proxy.dist for proxy in trial.proxies],
         )
+
+    def placed(self, grid: Grid, options: Mapping[str, Any]) -> Self:
+        """Return a copy of this layer, and of its weights, on that grid and with these options."""
+        trial, twins = copy.copy(self), {w: copy.copy(w) for w in self.weights}
+        vars(trial).update(options, grid=grid, weights=[twins[w] for w in self.weights])
+        for weights in twins.values():
+            weights.grid, weights.gathers_factors = grid, False
+            weights.unplace()
+        trial._check_options()
+        trial._place()
+        return trial
 
     def input_form(self, index: int) -> Form | None:
         return Blocked(self.mesh, self.tensor_dims(index)) if self.mesh else self.input_dist(index)
@@ -349,15 +381,10 @@ class Layer(Node, Arithmetic):
         return Blocked(self.mesh, dims) if self.mesh and dims != (1,) else self.dist
 
     def new_outputs(self, batch_size: int) -> list[Any]:
-        def new(form: Form, dims: Dims) -> DistMatrix | DistTensor:
-            if isinstance(form, Blocked):
-                return DistTensor(
-                    self.grid, (batch_size, *dims), form.layout(batch_size), self.output_dtype
-                )
-            shape = math.prod(dims), batch_size
-            return DistMatrix(self.grid, form, self.output_dtype, shape=shape, align=(0, 0))
-
-        return [new(self.output_form(k), dims) for k, dims in enumerate(self.output_dims)]
+        return [
+            new_batch(self.grid, self.output_form(k), dims, batch_size, self.output_dtype)
+            for k, dims in enumerate(self.output_dims)
+        ]
 
     def _check_options(self) -> None:
         check_name(self.name)
@@ -365,8 +392,6 @@ class Layer(Node, Arithmetic):
             raise ValueError(unknown("data_layout", self.data_layout, LAYOUTS))
         if str(self.device or "cpu").lower() not in ("cpu", "gpu"):
             raise ValueError(f"device must be 'cpu' or 'gpu', not {self.device!r}")
-        if self.grid_tag or self.parallel_strategy.get("grid_tag"):
-            raise NotImplementedError("sub-grids are not supported; leave grid_tag out")
         if self.recompute is not None:
             checked_count("recompute, the number of its block,", self.recompute, least=0)
         expected, found = self.num_parents, len(self.parents)
@@ -400,6 +425,13 @@ class Comparison(Layer):
         for parent in result.parents:
             parent.children = [self if x is result else x for x in parent.children]
         return getattr(self, name)
+
+
+def new_batch(grid: Grid, form: Form, dims: Dims, size: int, dtype: np.dtype[Any]) -> Any:
+    """An uninitialized mini-batch: a tensor in blocks, or else a matrix."""
+    if isinstance(form, Blocked):
+        return DistTensor(grid, (size, *form.dims), form.layout(size), dtype)
+    return DistMatrix(grid, form, dtype, shape=(math.prod(dims), size), align=(0, 0))
 
 
 def form_name(form: Form) -> str:

@@ -77,7 +77,7 @@ def input_tensors(layer: Layer, batches: Matrices) -> list[DistTensor]:
 
 def gathered(x: Distributed, dims: Dims) -> NDArray[Any]:
     """Gather the whole mini-batch as a (B, *dims) array, on every rank."""
-    return x.to_numpy() if isinstance(x, DistTensor) else x.to_numpy().T.reshape(x.width, *dims)
+    return x.gather() if isinstance(x, DistTensor) else x.gather().T.reshape(x.width, *dims)
 
 
 def global_indices(x: Distributed, first_sample: int = 0) -> tuple[Array, ...]:

@@ -88,6 +88,9 @@ class Weights:
     is_parameter = True
     """False for weights that no optimizer could train, such as running statistics."""
 
+    grid: Grid
+    """Where a model keeps them: on the grid of their last user."""
+
     gathers_factors = False
     """Whether a product over all ranks' samples may stay in its factors too."""
 
@@ -122,18 +125,32 @@ class Weights:
     # The rest runs on a model's private copy.
 
     def declare(
-        self, shape: WeightsShape, dist: Spread, dtype: np.dtype[Any], fans: tuple[int, int] | None
+        self, shape: WeightsShape, dtype: np.dtype[Any], fans: tuple[int, int] | None
     ) -> None:
         check_name(self.name)
         if not self.is_declared:
-            self.shape, self.dist, self.dtype = shape, dist, as_dtype(self.datatype, dtype)
+            self.shape, self.dtype = shape, as_dtype(self.datatype, dtype)
             self.fans = fans or shape.matrix[::-1]
             self.is_declared = True
-            if _SHARDED.convert(self.sharded):
-                over = (VC, MC, MR)[_STRATEGY.convert(self.sharding_strategy)]
-                self.dist = (over, STAR) if shape.matrix[1] == 1 else (STAR, over)
+            self.unplace()
         elif shape.matrix != self.shape.matrix:
             raise ValueError(self.misfit(shape))
+
+    def unplace(self) -> None:
+        self._is_placed = False
+        self.loans: dict[Grid, Loan] = {}
+
+    def place(self, grid: Grid, dist: Spread, shard: bool) -> Weights:
+        """Return what a layer on that grid works with. The first on each grid chooses the layout."""
+        if grid is not vars(self).setdefault("grid", grid):
+            return self.loans.setdefault(grid, Loan(self, grid, dist))
+        if not self._is_placed:
+            self.dist, self._is_placed = dist, True
+            self.is_sharded = shard if self.sharded is None else _SHARDED.convert(self.sharded)
+            if self.is_sharded:
+                over = (VC, MC, MR)[_STRATEGY.convert(self.sharding_strategy)]
+                self.dist = (over, STAR) if self.shape.matrix[1] == 1 else (STAR, over)
+        return self
 
     def misfit(self, shape: WeightsShape) -> str:
         return (
@@ -141,12 +158,12 @@ class Weights:
             f"them {list(self.shape.dims)}; layers can share weights of one shape only"
         )
 
-    def allocate(self, grid: Grid) -> None:
+    def allocate(self) -> None:
         """Make the `values`, which layers read, and the `share` of them that this rank updates.
 
         Here those are one. Replicated weights get theirs from a `Bucket` instead.
         """
-        self.values = self.share = new_matrix(grid, self.dist, self.dtype, self.shape.matrix)
+        self.values = self.share = new_matrix(self.grid, self.dist, self.dtype, self.shape.matrix)
 
     def share_of(self, matrix: DistArray) -> DistArray:
         """View this rank's share of a matrix that lies like the values, unless it is one."""
@@ -156,7 +173,7 @@ class Weights:
 
     @property
     def placement(self) -> tuple[Any, ...]:
-        return self.shape.matrix, self.dist, self.dtype
+        return self.shape.matrix, self.grid, self.dist, self.dtype
 
     @property
     def dist_name(self) -> str:
@@ -171,7 +188,7 @@ class Weights:
 
     def gathered(self, matrix: DistArray) -> NDArray[Any]:
         """Gather the values, or a matrix like them, in the shape that users see."""
-        return np.ascontiguousarray(self.shape.tensor(matrix.to_numpy()))
+        return np.ascontiguousarray(self.shape.tensor(matrix.gather()))
 
     def as_matrix(self, array: Any) -> NDArray[Any]:
         """Turn an array of the users' shape, or of the stored one, into the stored matrix."""
@@ -194,6 +211,7 @@ class Weights:
     def clear_gradient(self) -> None:
         """Forget what the last step left. `staged` values count only once a step has passed."""
         self._terms: list[DistArray] = []
+        self.sums: dict[Any, DistArray] = {}
         self.factors: tuple[DistMatrix, DistMatrix] | None = None
         self.staged: DistArray | None = None
 
@@ -219,11 +237,21 @@ class Weights:
 
     def _multiply_out(self) -> None:
         factors, self.factors = self.factors, None
-        if factors is not None:
-            self.add_gradient(local_product(*factors))
+        if factors is None:
+            return
+        left, right = factors
+        way = *(x.layout for x in factors), left.dtype
+        if (earlier := self.growing(way)) is not None:
+            dnnlib.gemm(1, left.local, right.local, 1, earlier.local)
+        else:
+            self.sums[way] = self.add_gradient(local_product(left, right))
 
-    def add_gradient(self, term: DistArray) -> None:
-        """Add a term. Those that lie alike are added locally, and share one reduction."""
+    def growing(self, way: Any) -> DistArray | None:
+        """The term that is in `sums` under this key, if more may still be added to it in place."""
+        return next((term for term in self._terms if term is self.sums.get(way)), None)
+
+    def add_gradient(self, term: DistArray) -> DistArray:
+        """Add a term, and return its sum with those that lie alike. They share one reduction."""
         if term.shape != self.shape.matrix:
             raise ValueError(
                 f"a gradient for {self.label} must have shape {self.shape.matrix}, not {term.shape}"
@@ -235,6 +263,7 @@ class Weights:
             dnnlib.entrywise(lambda a, b: a + b, earlier.local, term.local, out=total.local)
             term = total
         self._terms.append(term)
+        return term
 
     def term_like(self, term: DistArray) -> DistArray | None:
         self._multiply_out()
@@ -267,6 +296,33 @@ class Weights:
             return gradient
 
         return finish
+
+
+class Loan(Weights):
+    """Shared weights on a sub-grid that does not keep them, as a pipeline's tied embedding is.
+
+    Its values come once in each step, and its gradient goes back. That moves as much as
+    Megatron-LM's all-reduce between two copies, and needs no second optimizer state.
+    """
+
+    def __init__(self, owner: Weights, grid: Grid, dist: Spread) -> None:
+        self.owner, self.grid, self.dist = owner, grid, dist
+        self.name, self.shape = owner.name, owner.shape
+        self.clear_gradient()
+
+    def borrow(self) -> None:
+        self.dtype, self.trainable = self.owner.dtype, self.owner.trainable
+        self.allocate()
+        self.clear_gradient()
+        self.fetch()
+
+    def fetch(self) -> None:
+        start_copy(self.owner.values, self.values, wait=True)()
+
+    def repay(self) -> None:
+        """Add the gradient to the owner's."""
+        start_copy(self.start_reduction()(), term := self.owner.values.like(), wait=True)()
+        self.owner.add_gradient(term)
 
 
 @dataclass(frozen=True)
@@ -317,6 +373,14 @@ class WeightsProxy:
         yield term.local
         self.add_gradient(term)
 
+    def add_local_product(self, left: Array, right: Array) -> None:
+        """Add left·right as this rank's term. A later micro-batch's Gemm adds to the first's."""
+        if (earlier := self.weights.growing(way := (self.dist, self.samples, self.dtype))) is not None:
+            dnnlib.gemm(1, left, right, 1, earlier.local)
+        elif self.wants_gradient:
+            dnnlib.gemm(1, left, right, 0, (term := self._new_term()).local)
+            self.weights.sums[way] = self.weights.add_gradient(term)
+
     @contextlib.contextmanager
     def growing_gradient(self) -> Iterator[Array]:
         """Yield a term to add a few entries to: an earlier one if possible, or else zeros."""
@@ -334,6 +398,11 @@ class WeightsProxy:
         It takes effect when the step ends, unless the step fails.
         """
         weights, new = self.weights, self.like_values()
+        if isinstance(weights, Loan):
+            raise ValueError(
+                f"it updates the {weights.label}, which a layer on another sub-grid shares; give "
+                "each its own"
+            )
         old = proxy(weights.values if weights.staged is None else weights.staged, new.like())
         dnnlib.entrywise(function, old.local, *operands, out=new.local)
         weights.staged = weights.values.like()

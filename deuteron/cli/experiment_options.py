@@ -51,7 +51,11 @@ def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let the prototext file run the Python code that its readers and metrics name",
     )
-    add("--layout", choices=["model", "data"], help=f"what to split (default: {LAYOUT})")
+    add(
+        "--layout",
+        choices=["model", "data", "auto"],
+        help=f"what to split; auto makes a plan (default: {LAYOUT})",
+    )
     add("--epochs", type=positive, help=f"default: {_EPOCHS}")
     add("--batch-size", type=positive, help=f"over all ranks (default: {_BATCH_SIZE})")
     add("--optimizer", choices=list(_OPTIMIZERS), help="default: adam, or that of a stored model")
@@ -142,9 +146,15 @@ def _named_model(options: argparse.Namespace, data: LabelledData) -> Model:
     )
 
 
+def parallel_of(options: argparse.Namespace) -> str | None:
+    return "auto" if options.layout == "auto" else None
+
+
 def _network(options: argparse.Namespace, data: LabelledData, outputs: int) -> layers.Layer:
     """Build a perceptron. For "lenet", two convolutions with pooling come before it."""
-    split: dict[str, Any] = {"data_layout": f"{options.layout or LAYOUT}_parallel"}
+    split: dict[str, Any] = (
+        {} if parallel_of(options) else {"data_layout": f"{options.layout or LAYOUT}_parallel"}
+    )
     dims = data.info.columns.dims
     dropout = DROPOUT if options.dropout is None else options.dropout
     if options.model == "lenet" and (len(dims) < 3 or min(dims[1:]) < 4):
@@ -164,7 +174,7 @@ def _network(options: argparse.Namespace, data: LabelledData, outputs: int) -> l
 
 def _refuse_shaping(options: argparse.Namespace, stored: Path | str) -> None:
     for name in ("hidden", "dropout", "layout"):
-        if getattr(options, name) is not None:
+        if getattr(options, name) not in (None, "auto"):
             raise UserError(f"the model of {stored} has its own layers; leave --{name} out")
 
 

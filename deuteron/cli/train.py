@@ -14,6 +14,7 @@ from deuteron.cli.experiment_options import (
     LAYOUT,
     add_experiment_arguments,
     experiment,
+    parallel_of,
 )
 from deuteron.cli.job import UserError, add_job_arguments, count, join_job, plain_errors, positive
 from deuteron.cli.outputs import (
@@ -31,6 +32,7 @@ from deuteron.experiment import run
 from deuteron.loading import load
 from deuteron.model import Model
 from deuteron.objective import Metric
+from deuteron.runtime.parallel import FreeGrid
 from deuteron.training.callbacks.checkpoint import CallbackCheckpoint
 from deuteron.training.callbacks.reporting import CallbackPrint, CallbackProgressBar
 from deuteron.training.callbacks.steering import CallbackEarlyStopping
@@ -78,7 +80,7 @@ def execute(options: argparse.Namespace) -> int:
         check_plot_format(options.plot)
     comm = join_job(options)
     with plain_errors():
-        grid = Grid.tall(comm)
+        grid = FreeGrid.tall(comm)
         with failing_together(comm):
             if comm.rank == 0:
                 _check_outputs(options)
@@ -92,18 +94,22 @@ def execute(options: argparse.Namespace) -> int:
             _add_callbacks(options, model)
             backend = get_backend(options.backend)
         if comm.rank == 0:
-            where = f"{grid} grid, {num_threads()} thread(s) per rank, {backend.name} backend"
+            shape = f"{grid.size} rank(s)" if parallel_of(options) else f"{grid} grid"
+            where = f"{shape}, {num_threads()} thread(s) per rank, {backend.name} backend"
             print(f"Training {_about(options, labelled)}: {where}", flush=True)
             if labelled:
                 print(_about_data(labelled), *labelled.notes, sep="\n", flush=True)
         failures: list[Exception] = []
         try:
-            run(trainer, model, data, optimizer, grid=grid, dtype=options.dtype, backend=backend)
+            how = {"dtype": options.dtype, "backend": backend, "parallel": parallel_of(options)}
+            run(trainer, model, data, optimizer, grid=grid, **how)
         except UnwrittenFiles as error:
             failures.append(error)
         except FloatingPointError as error:
             afresh = f", and another folder than {options.checkpoint}" if options.checkpoint else ""
             raise UserError(f"{error}; try a lower --learning-rate{afresh}") from error
+        if comm.rank == 0 and parallel_of(options):
+            print(model.plan, flush=True)
         if comm.rank == 0:
             unit = labelled.info.target_scaling.spread[0] ** 2 if labelled else 1.0
             if failures := failures + _report(options, model, unit):
@@ -148,7 +154,7 @@ def _to_fine_tune(options: argparse.Namespace, grid: Grid) -> Model:
             "--fine-tune takes the model and its columns from the checkpoint; leave "
             "--model, --features and --task out"
         )
-    model = load(options.fine_tune, grid, options.backend)
+    model = load(options.fine_tune, grid, options.backend, parallel=parallel_of(options))
     _drop_callbacks(model, CallbackEarlyStopping)
     model.session.start_afresh()
     return model
@@ -182,7 +188,8 @@ def _drop_callbacks(model: Model, kind: type) -> None:
 
 
 def _about(options: argparse.Namespace, data: LabelledData | None) -> str:
-    kind = f"a {options.layout or LAYOUT}-parallel " if options.model in CLASSIFIERS else ""
+    kind = "a planned " if parallel_of(options) else f"a {options.layout or LAYOUT}-parallel "
+    kind = kind if options.model in CLASSIFIERS else ""
     on = f" on {options.data or 'digits'} ({data.count('train'):,} samples)" if data else ""
     what = f"the model of {options.fine_tune}" if options.fine_tune else f"{kind}{options.model}"
     return what + on

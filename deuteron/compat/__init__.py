@@ -18,6 +18,7 @@ __all__ = ["install"]
 
 # The first pattern that fits a module's name gives ours.
 _ALIASES = {
+    r"lbann\.modules\.(attention_allsubgraph|subgraph\.transformer)$": "deuteron.modules.subgraph",
     r"lbann\.(modules|models|proto)\b": r"deuteron.\1",
     r"lbann\.contrib\.models\b": "deuteron.models",
     r"lbann\.util\.data$": "deuteron.data.dataset",

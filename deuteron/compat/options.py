@@ -30,6 +30,9 @@ _TUNING = re.compile(
 )
 
 
+_SUBGRIDS = re.compile(r"--num-subgrids(?:-block-order)?(?:=|\s+|$)(\S*)")
+
+
 class SubgraphCommunication(enum.IntEnum):
     PT2PT = 0
     COLL = 1
@@ -51,7 +54,7 @@ def refuse_amp(amp: Any) -> None:
 
 
 def model_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Check `Model`'s further keywords. Those for sub-grids need a `grid_tag`, which is refused."""
+    """Check `Model`'s further keywords. Those for sub-grids choose among equal results."""
     known = "summary_dir subgraph_communication subgraph_topology subgraph_num_common_resources amp"
     _refuse_unknown("Model", options, known.split())
     return options
@@ -85,8 +88,14 @@ def notice(ignored: Iterable[str]) -> None:
         print(f"deuteron: ignoring {', '.join(news)}; no result depends on that.", file=sys.stderr)
 
 
+def asked_subgrids(arguments: Any) -> str | None:
+    """The value of --num-subgrids among `lbann_args`."""
+    values = _SUBGRIDS.findall(" ".join(map(str, as_list(arguments))))
+    return values[-1] or "nothing" if values else None
+
+
 def _tuning_flags(arguments: Any) -> list[str]:
-    words = shlex.split(" ".join(map(str, as_list(arguments))))
+    words = shlex.split(_SUBGRIDS.sub("", " ".join(map(str, as_list(arguments)))))
     flags = [word.partition("=")[0] for word in words if word.startswith("--")]
     for flag in flags:
         if not _TUNING.fullmatch(flag[2:]):

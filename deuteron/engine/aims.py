@@ -35,7 +35,7 @@ class Aim:
             for weights, scale in objective.l2_scales.items():
                 self.l2_scales[weights] = self.l2_scales.get(weights, 0.0) + scale
         self.reported = reported_layers(self.terms, self.metrics)
-        self.tally = Tally(objectives, self.metrics, network.grid)
+        self.tally = Tally(objectives, self.metrics)
 
         self.allowed = frozenset(network.weights) if only is None else only
         self.reached = self.allowed & {*network.reached_by(self.terms), *self.l2_scales}

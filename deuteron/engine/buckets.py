@@ -24,7 +24,7 @@ import dnnlib
 from deuteron.engine.network import Network
 from distmat import CIRC, VC, DistArray, DistTensor, Grid
 from distmat.comm.collective import pieces
-from distmat.comm.communicator import Request
+from distmat.comm.communicator import Communicator, Request
 from distmat.comm.window import Window, open_window
 from distmat.layout.layout import WHOLE, Blocks, Layout, as_slices
 from distmat.maps import add_up, new_matrix
@@ -38,7 +38,7 @@ from layers import Weights
 Gradients: TypeAlias = dict[Weights, Callable[[], DistArray]]
 """Gradients that need no further message, though one may still have to be multiplied out."""
 
-_LARGE = 2**16  # entries. Fewer are not worth a message of their own, and fill a bucket together
+_LARGE = 2**16  # entries
 _FULL = 2**18
 
 
@@ -48,8 +48,9 @@ class Bucket:
     A piece ends between two columns, so that a rank's share of a matrix is a block of it.
     """
 
-    def __init__(self, members: Sequence[Weights], grid: Grid) -> None:
-        self.members, self._grid, self._comm = members, grid, grid.vc_comm
+    def __init__(self, members: Sequence[Weights]) -> None:
+        self.grid = grid = members[0].grid
+        self.members, self._comm = members, grid.vc_comm
         self.dtype, others = members[0].dtype, len(members) - 1
         self.name = members[0].name + f"{JOINT}{others} more" * (others > 0)
         *starts, self.size = itertools.accumulate(map(_size, members), initial=0)
@@ -72,15 +73,15 @@ class Bucket:
         self._values, self._window, self._offset = values, window, offset
         own = values[self._first :]
         with Recording():  # since only the arrays' layouts are wanted
-            wholes = [new_matrix(self._grid, w.dist, w.dtype, w.shape.matrix) for w in self.members]
+            wholes = [new_matrix(self.grid, w.dist, w.dtype, w.shape.matrix) for w in self.members]
             shares = [
-                DistTensor(self._grid, w.shape.matrix, layout, w.dtype, order="F")
+                DistTensor(self.grid, w.shape.matrix, layout, w.dtype, order="F")
                 for w, layout in self._layouts.items()
             ]
         for weights, whole, share in zip(self.members, wholes, shares, strict=True):
             weights.values = whole.with_local(read_only(self._slot(values, weights)))
             weights.share = self._share(share, weights, own)
-            weights.gathers_factors = _size(weights) >= _LARGE  # and so is alone here
+            weights.gathers_factors = is_large(weights)  # and so is alone here
 
     @property
     def changed(self) -> list[Weights]:
@@ -179,49 +180,64 @@ def ready(gradients: dict[Weights, DistArray]) -> Gradients:
 
 
 class Buckets:
-    """The buckets of a network. Making them allocates nothing, and sends nothing."""
+    """The buckets of a network. Making them allocates nothing, and sends nothing.
+
+    `members` are the weights in the buckets of any grid, and `of` maps those on this rank's.
+    """
 
     def __init__(self, network: Network) -> None:
-        self._comm, groups = network.grid.vc_comm, _grouped(network)
-        self.all = [Bucket(group, network.grid) for group in groups]
+        groups = _grouped(network)
+        self.members = {weights for group in groups for weights in group}
+        self.all = [Bucket(group) for group in groups if group[0].grid.in_grid]
         self.of = {weights: bucket for bucket in self.all for weights in bucket.members}
         origins = dict(zip(network.weights, network.origins, strict=True))
         self._plan = [[(origins[w], *w.placement) for w in group] for group in groups]
-        self.window: Window | None = None
-        self._memory: list[Array] = []
+        self._by_grid: dict[Grid, list[Bucket]] = defaultdict(list)
+        for bucket in self.all:
+            self._by_grid[bucket.grid].append(bucket)
+        self.windows: dict[Grid, Window] = {}
+        self._memory: dict[int, Array] = {}  # of the buckets that are in no window
 
-    def find_memory(self, device: str, lender: Buckets | None) -> None:
-        """Take the memory of a lender with the same buckets, or else open a window if possible."""
+    def find_memory(
+        self,
+        device: str,
+        lender: Buckets | None,
+        opener: Callable[[Communicator, int, int], Window | None] = open_window,
+    ) -> None:
+        """Take the memory of a lender with the same buckets, or else open windows if possible."""
         if lender is not None and lender._plan == self._plan:
-            self.window, self._memory = lender.window, lender._memory
-        elif self.all and device == "cpu":
-            nbytes = sum(bucket.nbytes for bucket in self.all)
-            self.window = open_window(self._comm, nbytes, nbytes)
+            self.windows, self._memory = lender.windows, lender._memory
+            return
+        for grid, buckets in self._by_grid.items() if device == "cpu" else ():
+            nbytes = sum(bucket.nbytes for bucket in buckets)
+            if window := opener(grid.vc_comm, nbytes, nbytes):
+                self.windows[grid] = window
 
     def shares_memory_with(self, other: Buckets) -> bool:
         return self._memory is other._memory
 
     def allocate(self) -> None:
-        window, start = self.window, 0
-        if window is None and not self._memory:
-            self._memory += [dnnlib.empty((b.size,), b.dtype) for b in self.all]
+        starts = Counter[Grid]()
         for k, bucket in enumerate(self.all):
+            window, start = self.windows.get(bucket.grid), starts[bucket.grid]
+            if window is None and k not in self._memory:
+                self._memory[k] = dnnlib.empty((bucket.size,), bucket.dtype)
             run = self._memory[k] if window is None else window.common[start:].view(bucket.dtype)
             bucket.settle(run[: bucket.size], window, start)
-            start += bucket.nbytes
+            starts[bucket.grid] += bucket.nbytes
 
     @property
     def nbytes(self) -> int:
         """This rank's part of the memory that the buckets take on its node."""
-        sharers = self.window.node.size if self.window else 1
-        return sum(bucket.nbytes // sharers + bucket.sent_bytes for bucket in self.all)
+        sharers = {grid: window.node.size for grid, window in self.windows.items()}
+        return sum(b.nbytes // sharers.get(b.grid, 1) + b.sent_bytes for b in self.all)
 
     @contextlib.contextmanager
     def changing(self, weights: Collection[Weights] | None = None) -> Iterator[None]:
         """Let the block write the `share` of these weights, or of any. All ranks must enter it."""
         buckets = [b for b in self.all if weights is None or any(w in weights for w in b.members)]
-        if buckets and self.window:
-            self.window.node.barrier()  # a slower rank may still be reading
+        for grid in dict.fromkeys(b.grid for b in buckets if b.grid in self.windows):
+            self.windows[grid].node.barrier()  # a slower rank may still be reading
         yield
         for request in [bucket.start_gather(bucket.members) for bucket in buckets]:
             request.wait()
@@ -231,16 +247,23 @@ def _grouped(network: Network) -> list[list[Weights]]:
     """Small running statistics are in no bucket. Frozen weights are, so freezing moves nothing."""
     groups: dict[Any, list[Weights]] = defaultdict(list)
     filled = Counter[Any]()
-    for weights in (w for w in network.weights if _is_replicated(w, network.grid)):
-        if _size(weights) >= _LARGE:
+    for weights in filter(is_replicated, network.weights):
+        if is_large(weights):
             groups[weights].append(weights)
         elif weights.is_parameter:
-            groups[weights.dtype, filled[weights.dtype] // _FULL].append(weights)
-            filled[weights.dtype] += _size(weights)
+            kind = weights.grid, weights.dtype
+            groups[kind, filled[kind] // _FULL].append(weights)
+            filled[kind] += _size(weights)
     return list(groups.values())
 
 
-def _is_replicated(weights: Weights, grid: Grid) -> bool:
+def is_large(weights: Weights) -> bool:
+    """Whether they are worth a message, and so a bucket, of their own."""
+    return _size(weights) >= _LARGE
+
+
+def is_replicated(weights: Weights) -> bool:
+    grid = weights.grid
     if isinstance(dist := weights.dist, Layout):
         return grid.size > 1 and dist.mesh.size(dist.split_dims) == 1
     splits = {*dist[0].dims, *dist[1].dims}

@@ -1,19 +1,85 @@
-"""Bringing a mini-batch from one layer's form into another's: a redistribution, or a shuffle."""
+"""Bringing a mini-batch from one layer's form into another's, and from its grid to another's."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 import dnnlib
-from distmat import STAR, VC, DistMatrix, DistTensor, copy, read_proxy
+from deuteron.engine.passes import Source, sources
+from deuteron.engine.phases import Phase, working_on
+from distmat import STAR, VC, DistMatrix, DistTensor, Grid, copy, read_proxy
 from distmat.maps import Distributed, add_up
 from distmat.tensor.tensor import as_tensor
+from distmat.transfer.copy import start_copy
+from layers import Layer
 from layers.layer import Form
 from layers.strategy import Blocked
+
+Wait: TypeAlias = Callable[[], None]
+
+
+class Crossings:
+    """One sweep's moves between grids. An output goes once to each grid that reads it.
+
+    The error signals of those readers are added up where they are, and come back as one.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        stages: Mapping[Layer, int],
+        outputs: Mapping[Layer, Sequence[Any]],
+    ) -> None:
+        self.signals: dict[tuple[Source, Grid], list[Any]] = defaultdict(list)
+        self._outputs, self._brought = outputs, dict[tuple[Source, Grid], Any]()
+        self._leaving: dict[int, dict[tuple[Source, Grid], None]] = defaultdict(dict)
+        for layer in layers:
+            for source in (x for x in sources(layer) if x.layer.grid is not layer.grid):
+                self._leaving[stages[source.layer]][source, layer.grid] = None
+
+    def on(self, grid: Grid, source: Source) -> Any:
+        """An output as that grid has it."""
+        is_there = source.layer.grid is grid
+        return (
+            self._outputs[source.layer][source.output] if is_there else self._brought[source, grid]
+        )
+
+    def start_forward(self, stage: int) -> list[Wait]:
+        """Start sending what this stage has made for later ones."""
+        return [self.start_bringing(*crossing) for crossing in self._leaving[stage]]
+
+    def start_bringing(self, source: Source, grid: Grid) -> Wait:
+        x = self.on(source.layer.grid, source)
+        self._brought[source, grid] = there = _counterpart(x, grid)
+        return _start(x, there, source.layer.name, "forward")
+
+    def start_backward(self, stage: int) -> list[Wait]:
+        """Start sending the stage before this one its error signals."""
+        waits = []
+        for source, grid in self._leaving[stage - 1]:
+            if signals := self.signals.pop((source, grid), []):
+                home, total = source.layer.grid, self.on(grid, source)
+                with working_on(source.layer.name, "backward"):
+                    total = total_signal(signals, total) if grid.in_grid else total
+                self.signals[source, home].append(back := self.on(home, source).like())
+                waits.append(_start(total, back, source.layer.name, "backward"))
+        return waits
+
+
+def _counterpart(x: Distributed, grid: Grid) -> Distributed:
+    """An array for x on another grid. It lies alike if it can, so that each rank has one partner."""
+    if isinstance(x, DistMatrix):
+        return DistMatrix(grid, x.dist, x.dtype, shape=x.shape, align=(0, 0))
+    return DistTensor(grid, x.shape, x.layout if grid.size == x.grid.size else {}, x.dtype)
+
+
+def _start(source: Distributed, target: Distributed, name: str, phase: Phase) -> Wait:
+    with working_on(name, phase):
+        return working_on(name, phase)(start_copy(source, target))
 
 
 def delivered(x: Distributed, form: Form | None, dtype: np.dtype[Any]) -> Distributed:

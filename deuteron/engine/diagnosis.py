@@ -35,9 +35,10 @@ class Autopsy(Step):
         self._when, self._comm = when, machinery.network.grid.comm
 
     def _new_alarm(self) -> Alarm:
-        return Alarm(tells=self._comm)
+        return Alarm(explains=True)
 
     def _judge(self, totals: Array, guarded: int) -> None:
+        self._alarm.raise_complaint(self._comm)
         self._sums[:] = totals.tolist()
         alarm, *terms = self._sums[:guarded]
         if not np.isfinite(loss := sum(terms)):
@@ -77,7 +78,7 @@ class Autopsy(Step):
         network, sweeps = self.machinery.network, self._sweeps
         raw = self._worst({w: [gradient] for w, gradient in self._raw_gradients.items()})
         final = self._worst({w: [gradient] for w, gradient in sweeps[-1].gradients.items()})
-        staged = self._worst({w: [w.staged] for w in network.weights if w.staged is not None})
+        staged = self._worst({w: [] if w.staged is None else [w.staged] for w in network.weights})
         fed = self._worst({x: self.outputs[x] for x in sweeps[0].fed})
         signals = self._worst(
             {x: [dx for s in sweeps for dx in s.error_signals.get(x, ())] for x in network.layers}

@@ -50,12 +50,12 @@ def check_weights(
     """Raise if the weights and optimizer state would not fit in memory."""
     with Recording():
         for weights in network.weights:
-            weights.allocate(network.grid)
+            weights.allocate()
     stored = buckets.nbytes
     for weights in network.weights:
         nbytes, copies = weights.values.local.nbytes, _copies(weights, optimizer)
         is_divided = weights in buckets.of
-        stored += nbytes * (copies - 1) // network.grid.size if is_divided else nbytes * copies
+        stored += nbytes * (copies - 1) // weights.grid.size if is_divided else nbytes * copies
     load = _load(network.grid.comm, stored, device)
     if load.need <= load.limit:
         return
@@ -110,11 +110,23 @@ def check_copy_of_weights(session: Session) -> None:
         )
 
 
-def _session_load(session: Session, further_bytes: int) -> Load:
+def stored_bytes(session: Session) -> int:
+    """This rank's part of what outlives a step."""
     buckets = session.machinery.buckets
-    stored = sum(matrix.local.nbytes for matrix in session.state.matrices.values())
-    stored += buckets.nbytes - sum(weights.share.local.nbytes for weights in buckets.of)
-    return _load(session.network.grid.comm, stored + further_bytes, session.backend.device)
+    stored: int = sum(matrix.local.nbytes for matrix in session.state.matrices.values())
+    return stored + buckets.nbytes - int(sum(w.share.local.nbytes for w in buckets.of))
+
+
+def _session_load(session: Session, further_bytes: int) -> Load:
+    own = stored_bytes(session) + further_bytes
+    return _load(session.network.grid.comm, own, session.backend.device)
+
+
+def node_layout(comm: Communicator, device: str) -> tuple[int, int]:
+    """Return the most ranks on a node, and the bytes that so many can count on."""
+    ranks = max(Counter(comm.allgather_object(socket.gethostname())).values())
+    load = _load(comm, 1, device)
+    return ranks, load.limit * ranks // load.ranks
 
 
 def node_memory() -> int:

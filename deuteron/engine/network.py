@@ -11,6 +11,7 @@ import numpy as np
 
 from deuteron.engine.passes import REWRITES, Graph, Source, deliveries, live_layers
 from deuteron.engine.selection import checked_members, selected
+from deuteron.engine.subgrids import own_tag, stages_of
 from deuteron.objective import (
     TOTAL,
     BaseMetric,
@@ -41,6 +42,14 @@ class Blueprint(NamedTuple):
     metrics: list[Metric]
 
 
+class Arrangement(NamedTuple):
+    """What a plan adds to a graph. The `options` are those of each layer, in the model's order."""
+
+    options: Sequence[Mapping[str, Any]] = ()
+    num_subgrids: int | None = None
+    micro_batch_size: int | None = None
+
+
 class Objective(NamedTuple):
     """An `ObjectiveFunction` in terms of a network's own layers and weights."""
 
@@ -66,6 +75,7 @@ class Network:
         dtype: np.dtype[Any],
         one_dtype: bool = False,
         tied: Mapping[str, str] | None = None,
+        arrangement: Arrangement | None = None,
     ) -> None:
         """Rewrite a copy of the graph. With `one_dtype`, no part keeps a data type of its own.
 
@@ -78,10 +88,15 @@ class Network:
         self.users_layers: list[Layer] = [self._copies[layer] for layer in originals]
         for layer in self.users_layers if one_dtype else ():
             layer.forget_datatypes()
-        graph = Graph(self.users_layers[:], self.input_dims, grid, dtype)
+        options, num_subgrids, self.micro_batch_size = arrangement or Arrangement()
+        for layer, chosen in zip(self.users_layers, options, strict=False):
+            _arrange(layer, chosen)
+        graph = Graph(self.users_layers[:], self.input_dims, grid, dtype, num_subgrids)
         for rewrite in REWRITES:
             rewrite(graph)
-        self.layers = graph.layers
+        self.layers, self.stages = graph.layers, stages_of(graph.layers)
+        self.num_stages = 1 + max(self.stages.values(), default=0)
+        self.grids = list(dict.fromkeys(layer.grid for layer in self.layers))
         self.deliveries = {layer: deliveries(layer) for layer in self.layers}
         self.weights = list(dict.fromkeys(w for layer in self.layers for w in layer.weights))
         self.origins = self._origins(originals)
@@ -139,7 +154,7 @@ class Network:
     def shuffles(self) -> Iterator[tuple[Source, Layer, Form, Form]]:
         """Yield each link along which samples are split, joined or split anew, with both forms."""
         for layer in self.layers:
-            for source, form, _ in self.deliveries[layer]:
+            for source, form, *_ in self.deliveries[layer]:
                 sent = source.layer.output_form(source.output)
                 wanted = form or LAYOUTS["data_parallel"]
                 if sent != wanted and (isinstance(sent, Blocked) or isinstance(wanted, Blocked)):
@@ -192,6 +207,21 @@ class Network:
                 for weights in named if term.weights else (w for w in own if w.trainable):
                     scales[weights] += term.scale
         return {weights: scale for weights, scale in scales.items() if scale}
+
+
+def is_placed_by_hand(layer: Layer) -> bool:
+    groups = (count for key, count in layer.parallel_strategy.items() if key.endswith("_groups"))
+    return bool(layer.data_layout) or any(count > 1 for count in groups)
+
+
+def _arrange(layer: Layer, options: Mapping[str, Any]) -> None:
+    """Give a layer a plan's options, but for those that the user has set."""
+    kept = (
+        {"data_layout", "parallel_strategy", "row_parallel"} if is_placed_by_hand(layer) else set()
+    )
+    given = {"grid_tag": own_tag(layer), "recompute": layer.recompute}
+    options = {name: value for name, value in options.items() if name not in kept}
+    vars(layer).update(options | {name: v for name, v in given.items() if v is not None})
 
 
 def in_model_order(reported: Sequence[Layer], others: Iterable[Layer]) -> list[Layer]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import layers
+from deuteron.engine.subgrids import grids_of
 from distmat import Grid
 from layers import Layer
 from layers.graph import after_dependencies
@@ -35,6 +36,18 @@ class Graph:
     input_dims: Mapping[str, Dims]
     grid: Grid
     dtype: np.dtype[Any]
+    num_subgrids: int | None = None
+
+
+def assign_grids(graph: Graph) -> None:
+    """Give each layer the sub-grid of its tag, and shared weights that of their last user.
+
+    A language model's tied table then lies with its head, whose stage has the fewest blocks.
+    """
+    for layer, grid in grids_of(graph.layers, graph.grid, graph.num_subgrids).items():
+        layer.grid = vars(layer).get("grid", grid)  # a decoder's layers come with theirs
+        for weights in layer.weights:
+            weights.grid = layer.grid
 
 
 def take_logarithms(graph: Graph) -> None:
@@ -73,7 +86,7 @@ def infer_shapes(graph: Graph) -> None:
     encoders: dict[tuple[Source, int], Layer] = {}
 
     def set_up(layer: Layer) -> None:
-        layer.setup([source.dims for source in sources(layer)], graph.grid, graph.dtype)
+        layer.setup([source.dims for source in sources(layer)], layer.grid, graph.dtype)
         graph.layers.append(layer)
 
     for layer in given:
@@ -106,6 +119,7 @@ def widen_indices(graph: Graph) -> None:
 
 
 REWRITES: list[Callable[[Graph], None]] = [
+    assign_grids,
     take_logarithms,
     link_unpooling,
     infer_shapes,
@@ -136,6 +150,7 @@ class Delivery(NamedTuple):
     source: Source
     form: Form | None
     dtype: np.dtype[Any]
+    grid: Grid
 
 
 def sources(layer: Layer) -> list[Source]:
@@ -147,7 +162,10 @@ def deliveries(layer: Layer) -> list[Delivery]:
     indices = layer.index_inputs()
     return [
         Delivery(
-            source, layer.input_form(k), source.layer.output_dtype if k in indices else layer.dtype
+            source,
+            layer.input_form(k),
+            source.layer.output_dtype if k in indices else layer.dtype,
+            layer.grid,
         )
         for k, source in enumerate(sources(layer))
     ]

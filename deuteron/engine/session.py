@@ -90,7 +90,7 @@ class Session:
                 else:
                     if weights not in buckets.of:
                         with blaming(weights.label):
-                            weights.allocate(network.grid)
+                            weights.allocate()
                     state = WeightsState(weights.share)
                 self.state.weights[weights] = state
 
@@ -108,6 +108,7 @@ class Session:
         known = {} if saved is None else self.state.places_in(saved)
         new = {w: position for position, w in enumerate(self.network.weights) if w not in known}
         last_user = {w: layer for layer in self.network.layers for w in layer.weights}
+        new = {weights: position for weights, position in new.items() if weights.grid.in_grid}
         finals: dict[Weights, DistArray] = {}  # whose place a private matrix takes meanwhile
         with dnnlib.using(self.backend):
             for layer in self.network.layers:
@@ -324,7 +325,7 @@ def _set_scalars(updaters: Mapping[Weights, Updater], rates: Mapping[Weights, fl
 
 def _can_lend(lender: Session, old: Weights, borrower: Session, new: Weights) -> bool:
     theirs, ours = lender.machinery.buckets, borrower.machinery.buckets
-    is_bucketed = old in theirs.of or new in ours.of
+    is_bucketed = old in theirs.members or new in ours.members
     return ours.shares_memory_with(theirs) if is_bucketed else old.placement == new.placement
 
 

@@ -35,7 +35,7 @@ def graph_nodes(network: Network) -> list[Node]:
     places = {weights: place for place, weights in enumerate(network.weights)}
     nodes = []
     for layer, given in zip(network.users_layers, network.blueprint.layers, strict=True):
-        facts = _kind_and_arguments(given)
+        facts = kind_and_arguments(given)
         facts["parents"] = as_text([parent.position for parent in given.parents])
         facts["outputs read"] = as_text(given.parent_outputs)
         facts["output dims"] = as_text(layer.output_dims)
@@ -82,6 +82,7 @@ def require_same_model(network: Network, **settings: Any) -> None:
     nodes = graph_nodes(network)
     for node, layer in zip(nodes, network.users_layers, strict=True):
         node.facts["distribution"] = str(layer.output_form(0))
+        node.facts["ranks"] = as_text(layer.grid.ranks)
         node.facts |= {"dtype": str(layer.dtype), "recompute": str(layer.recompute)}
     for w in network.weights:
         facts = {"initializer": w.initializer, "optimizer": w.optimizer, "trainable": w.trainable}
@@ -123,7 +124,7 @@ def _require_same(comm: Communicator, nodes: list[Node], complaint: str) -> None
         )
 
 
-def _kind_and_arguments(layer: Layer) -> dict[str, str]:
+def kind_and_arguments(layer: Layer) -> dict[str, str]:
     """Describe a layer. One that is named after an operator equals its OperatorLayer."""
     part: Declared = layer.ops[0] if isinstance(layer, OperatorLayer) else layer
     arguments = _arguments(part)

@@ -169,7 +169,7 @@ class TrainingState:
 
     def gathered(self, is_kept: bool = True) -> Snapshot:
         """Take a snapshot of whole arrays, which can be pickled. Every rank must call this."""
-        wholes = ((key, matrix.to_numpy()) for key, matrix in self.matrices.items())
+        wholes = ((key, matrix.gather()) for key, matrix in self.matrices.items())
         arrays = {key: array for key, array in wholes if is_kept}
         return self.snapshot()._replace(fill=partial(_fill, arrays))
 
@@ -229,4 +229,4 @@ def _fill(sources: Mapping[str, Any], targets: Matrices) -> None:
     """Copy the matrices one at a time, so that no rank holds more than one of them whole."""
     for key, target in targets.items():
         if (source := sources[key]) is not target:
-            target.assign(source.to_numpy() if hasattr(source, "to_numpy") else source)
+            target.assign(source.gather() if isinstance(source, DistArray) else source)

@@ -14,9 +14,12 @@ import numpy as np
 import dnnlib
 from deuteron.engine.aims import Aim, Aims
 from deuteron.engine.buckets import Buckets
+from deuteron.engine.delivery import Wait
 from deuteron.engine.feed import Batch, Inlet
+from deuteron.engine.gradients import GradientSums, loans_of
 from deuteron.engine.network import Network
 from deuteron.engine.phases import COMPILING, working_on
+from deuteron.engine.schedule import default_micro_batch_size, ticks
 from deuteron.engine.state import WeightsState
 from deuteron.engine.sweep import Sweep
 from deuteron.optimizers import Optimizer
@@ -118,8 +121,8 @@ def targets(aim: Aim, purpose: Purpose, outputs: tuple[Layer, ...]) -> list[Laye
 class Step:
     """One step: `load` a batch, then `run`. This base class runs the layers' code every time.
 
-    Gradient accumulation is several sweeps in one step. They never live at the same time, so their
-    activations share memory, and only the last one's backprop sends the gradients.
+    Each micro-batch is a sweep, and the `schedule` says when each stage takes which. Those that are
+    not under way together share memory, and only the last one's backprop sends the gradients.
 
     Nothing in the model changes until one all-reduce has shown that the loss and all gradients are
     finite, and that no layer has refused its input.
@@ -167,6 +170,10 @@ class Step:
         layers = self._sweeps[0].layers
         return {x: [y for sweep in self._sweeps for y in sweep.outputs[x]] for x in layers}
 
+    @property
+    def fed_bytes(self) -> int:
+        return sum(x.local.nbytes for sweep in self._sweeps for x in sweep.fed.values())
+
     def output_bytes(self, layer: Layer) -> int:
         """This rank's share of what the layer gives for one micro-batch."""
         return sum(y.local.nbytes for y in self._sweeps[0].outputs.get(layer, ()))
@@ -178,7 +185,8 @@ class Step:
         self._alarm = self._new_alarm()
         random = shared.seed, shared.step_number
         rest = size, training, purpose == "train", *random, self._alarm, self._drawing
-        most, wanted = shared.micro_batch_size or size, targets(self.aim, purpose, outputs)
+        most = shared.micro_batch_size or default_micro_batch_size(shared.network, size)
+        wanted = targets(self.aim, purpose, outputs)
         contexts = (StepContext(min(most, size - k), k, *rest) for k in range(0, size, most))
         return [Sweep(shared.network, context, wanted, self.aim) for context in contexts]
 
@@ -202,29 +210,62 @@ class Step:
         with working_on("objective", "totals"):
             totals = self.aim.tally.zeros()
         self._begin()
-        for sweep in self._sweeps:
-            sweep.forward()
-            for hook in shared.hooks.forward if purpose != "gradients" else ():
-                hook(sweep)
-            if purpose != "predict":
-                with working_on("objective", "totals"):
-                    self.aim.tally.add(sweep.outputs, totals)
-                    self._check_metrics_data(sweep)
-            if sweep is not last and purpose in ("train", "gradients"):
-                sweep.accumulate(shared.term_scales)
-        outputs = {layer: self._joined(layer) for layer in self.kind.outputs}
-        gradients: dict[Weights, DistArray] = {}
+        outputs, gradients = self._take_turns(totals), dict[Weights, DistArray]()
         if purpose == "gradients":
-            last.backward(shared.term_scales, None, lazily=False)
             gradients = {w: last.with_penalty(w, g) for w, g in last.gradients.items()}
         elif purpose == "train":
-            self._backward(last)
+            self._watch_gradients(last)
             gradients = self._raw_gradients if self.kind.keeps_gradients else {}
-        if purpose != "predict" or self._alarm.is_armed:
+        # A rank does not know whether the layers of another sub-grid have armed the alarm.
+        if (
+            purpose != "predict"
+            or self._alarm.is_armed
+            or shared.network.grids != [shared.network.grid]
+        ):
             self._conclude(totals)
         if purpose == "train":
             self._update(last)
         return Results([] if purpose == "predict" else self._sums, outputs, gradients)
+
+    def _take_turns(self, totals: Array) -> dict[Layer, list[DistMatrix]]:
+        """Go through the schedule, and sum the gradients. Return the outputs that are asked for."""
+        shared, purpose, last = self.machinery, self.kind.purpose, self._sweeps[-1]
+        network, hooks, outputs = shared.network, shared.hooks, {}
+        buckets = shared.buckets if purpose == "train" and hooks.take_shares else None
+        sums = GradientSums(last.layers, network.weights, buckets)
+        backward = purpose in ("train", "gradients")
+        for tick in ticks(len(self._sweeps), network.num_stages, backward):
+            turns = [(self._sweeps[k], stage, is_forward) for k, stage, is_forward in tick]
+            for sweep, stage, is_forward in turns:
+                if not is_forward:
+                    sweep.backward_stage(stage, sums.after if sweep is last else None)
+                    continue
+                sweep.forward_stage(stage)
+                if stage == network.num_stages - 1:
+                    self._report(sweep, totals)
+                    if sweep is last:
+                        outputs = {layer: self._joined(layer) for layer in self.kind.outputs}
+                    if backward:
+                        sweep.seed(shared.term_scales)
+            # All are posted before any is awaited, since two neighbours send to each other.
+            waits: list[Wait] = []
+            for sweep, stage, is_forward in turns:
+                moves = sweep.crossings
+                waits += moves.start_forward(stage) if is_forward else moves.start_backward(stage)
+            for wait in waits:
+                wait()
+        if backward:
+            lazily = purpose == "train" and not (hooks.backward or self.kind.keeps_gradients)
+            last.take_gradients(sums.complete(), lazily)
+        return outputs
+
+    def _report(self, sweep: Sweep, totals: Array) -> None:
+        for hook in self.machinery.hooks.forward if self.kind.purpose != "gradients" else ():
+            hook(sweep)
+        if self.kind.purpose != "predict":
+            with working_on("objective", "totals"):
+                self.aim.tally.add(sweep.outputs, totals)
+                self._check_metrics_data(sweep)
 
     def _check_metrics_data(self, sweep: Sweep) -> None:
         """A NaN in a field that only metrics read would not reach the loss."""
@@ -236,13 +277,10 @@ class Step:
             complaint = f"the field {layer.data_field!r} has a NaN or an infinity; correct the data"
             self._alarm.refuse(complaint, lambda x: ~fn.isfinite(x), sweep.fed[layer].local)
 
-    def _backward(self, sweep: Sweep) -> None:
-        """Backpropagate, and have the alarm watch the gradients or their factors."""
-        shared, hooks = self.machinery, self.machinery.hooks.backward
-        buckets = shared.buckets if shared.hooks.take_shares else None
-        sweep.backward(shared.term_scales, buckets, lazily=not (hooks or self.kind.keeps_gradients))
+    def _watch_gradients(self, sweep: Sweep) -> None:
+        """Run the hooks, and have the alarm watch the gradients or their factors."""
         self._raw_gradients = dict(sweep.gradients)
-        for hook in hooks:
+        for hook in self.machinery.hooks.backward:
             hook(sweep)
         for weights in sweep.network.weights:
             with working_on(weights.name, "gradient"):
@@ -271,7 +309,7 @@ class Step:
     def _update(self, sweep: Sweep) -> None:
         """Update the weights from the first layer on, whose gradient is still in cache."""
         shared, gathers = self.machinery, []
-        for weights in sweep.network.weights:
+        for weights in (w for w in sweep.network.weights if w.grid.in_grid):
             gradient = sweep.gradient_of(weights) if weights.trainable else None
             with working_on(weights.name, "update"):
                 if gradient is not None:
@@ -291,12 +329,15 @@ class Step:
         network = self.machinery.network
         for weights in network.weights:
             weights.clear_gradient()
+        for loan in loans_of(self._sweeps[0].layers):
+            with working_on(loan.name, "update"):
+                loan.borrow()
         for layer in self._sweeps[0].layers:
             if layer.surveyed_input is not None:
                 source = network.deliveries[layer][layer.surveyed_input].source
-                pieces = [sweep.preview(source) for sweep in self._sweeps]
+                pieces = [sweep.preview(source, layer.grid) for sweep in self._sweeps]
                 with working_on(layer.name, "forward"):
-                    found = layer.survey(pieces)
+                    found = layer.survey(pieces) if layer.grid.in_grid else None
                 for sweep in self._sweeps:
                     sweep.surveys[layer] = found
 
@@ -305,7 +346,7 @@ class Step:
         if len(self._sweeps) == 1:
             return self._sweeps[0].outputs[layer]
         wholes = layer.new_outputs(self.kind.batch_size)
-        for sweep in self._sweeps:
+        for sweep in self._sweeps if layer.grid.in_grid else ():
             first, count = sweep.context.first_sample, sweep.context.batch_size
             for piece, whole in zip(sweep.outputs[layer], wholes, strict=True):
                 copy(as_tensor(piece), as_tensor(whole).view(0, first, first + count))

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from deuteron.engine.aims import Aim, Aims
-from deuteron.engine.buckets import Bucket, Buckets, Gradients, ready
-from deuteron.engine.delivery import delivered, total_signal
+from deuteron.engine.buckets import Gradients
+from deuteron.engine.delivery import Crossings, delivered, total_signal
 from deuteron.engine.network import Network
 from deuteron.engine.passes import Delivery, Source, sources
 from deuteron.engine.phases import Phase, working_on
-from distmat import DistArray, DistMatrix, entrywise_map
+from distmat import DistArray, DistMatrix, Grid, entrywise_map
 from dnnlib.core.placeholder import Array
 from dnnlib.recording.tape import active_recording
 from layers import Input, Layer, Weights
@@ -28,6 +28,9 @@ class Sweep:
 
     `fed` holds the outputs of the Input layers, for the caller to fill. A callback's recorded hooks
     may read `outputs` and `error_signals` by layer, and replace `gradients` by weights.
+
+    It goes stage by stage. Every rank follows all layers, and computes those of its own grids. The
+    arrays of the others have no local entries.
     """
 
     def __init__(
@@ -38,7 +41,7 @@ class Sweep:
         aim: Aim | None = None,
     ) -> None:
         self.network, self.context, self.aim = network, context, aim or Aims(network).whole
-        self.layers = network.needed_for(targets)
+        self.layers = sorted(network.needed_for(targets), key=network.stages.__getitem__)
         for layer in (layer for layer in self.layers if layer.objection):
             raise ValueError(layer.objection)
         self.outputs = {layer: layer.new_outputs(context.batch_size) for layer in self.layers}
@@ -46,31 +49,44 @@ class Sweep:
         self.error_signals: dict[Layer, list[DistMatrix]] = {}
         self.gradients: dict[Weights, DistArray] = {}
         self.surveys: dict[Layer, Any] = {}
+        self.crossings = Crossings(self.layers, network.stages, self.outputs)
         self._due: Gradients = {}
         self._calls: dict[Layer, tuple[Layer, list[DistMatrix]]] = {}  # each with its inputs
         self._delivered: dict[Delivery, Any] = {}
         self._wants_gradient: set[Layer] = set()
-        self._blocks: dict[int | None, list[Layer]] = defaultdict(list)  # still to be recomputed
+        self._stages: dict[int, list[Layer]] = defaultdict(list)
+        self._blocks: dict[Any, list[Layer]] = defaultdict(list)  # still to be recomputed
         for layer in self.layers:
+            self._stages[network.stages[layer]].append(layer)
             if layer.recompute is not None and layer not in self.fed:
-                self._blocks[layer.recompute].append(layer)
+                self._blocks[self._block_of(layer)].append(layer)
 
     def forward(self) -> None:
+        """Take all stages forward, each after the other."""
+        for stage in range(self.network.num_stages):
+            self.forward_stage(stage)
+            for wait in self.crossings.start_forward(stage):
+                wait()
+
+    def forward_stage(self, stage: int) -> None:
         passive = replace(self.context, updates=False)
-        for layer in self.layers:
+        for layer in self._stages[stage]:
             wanted = [parent in self._wants_gradient for parent in layer.parents]
             is_held = layer in self.aim.held
             if layer.differentiable and (any(wanted) or (layer.learns and not is_held)):
                 self._wants_gradient.add(layer)
-            self._compute(layer, passive if is_held else self.context, wanted)
+            if layer.grid.in_grid:
+                self._compute(layer, passive if is_held else self.context, wanted)
 
-    def preview(self, source: Source) -> Any:
+    def preview(self, source: Source, grid: Grid) -> Any:
         """Compute one output ahead of the forward pass, without any effect on the model."""
         early = Sweep(self.network, replace(self.context, updates=False), [source.layer], self.aim)
         early.outputs |= {layer: self.outputs[layer] for layer in early.fed}
         early.surveys = self.surveys
         early.forward()
-        return early.outputs[source.layer][source.output]
+        if source.layer.grid is not grid:
+            early.crossings.start_bringing(source, grid)()
+        return early.crossings.on(grid, source)
 
     def _compute(
         self, layer: Layer, context: StepContext, wanted: Sequence[bool], phase: Phase = "forward"
@@ -85,13 +101,16 @@ class Sweep:
 
     def _deliver(self, delivery: Delivery) -> Any:
         if delivery not in self._delivered:
-            (parent, output), form, dtype = delivery
-            self._delivered[delivery] = delivered(self.outputs[parent][output], form, dtype)
+            source, form, dtype, grid = delivery
+            self._delivered[delivery] = delivered(self.crossings.on(grid, source), form, dtype)
         return self._delivered[delivery]
+
+    def _block_of(self, layer: Layer) -> Any:
+        return layer.recompute, layer.grid, self.network.stages[layer]
 
     def _recompute(self, last: Layer) -> None:
         """Run a block forward again. Backprop reads the new arrays, so the first can die young."""
-        block, self._delivered = self._blocks.pop(last.recompute), {}
+        block, self._delivered = self._blocks.pop(self._block_of(last)), {}
         for layer in block[: block.index(last) + 1]:
             self.outputs[layer] = layer.new_outputs(self.context.batch_size)
             first = self._calls[layer][0]
@@ -99,44 +118,26 @@ class Sweep:
             self._compute(layer, passive, first.wants_gradient, "recompute")
             self._calls[layer][0].step = first.step
 
-    def accumulate(self, scales: Sequence[Array]) -> None:
-        """Backpropagate any micro-batch but the last. Its gradients stay local sums."""
-        signals = self._seeds(scales)
-        for layer in reversed(self.layers):
-            self._backprop(layer, signals)
+    def seed(self, scales: Sequence[Array]) -> None:
+        """Make the signals that backprop starts from: scale / B for each sample of each term."""
+        scale_of = dict(zip(map(id, self.network.terms), scales, strict=True))
+        for term in self.aim.terms:
+            scale, seed = scale_of[id(term)], self.outputs[term.layer][0].like()
+            with working_on("objective", "totals"):
+                entrywise_map(lambda c: c / self.context.whole_size, scale, out=seed)
+            self.crossings.signals[Source(term.layer, 0), term.layer.grid].append(seed)
 
-    def backward(self, scales: Sequence[Array], buckets: Buckets | None, lazily: bool) -> None:
-        """Backpropagate from the objective's terms, with these `scales`, into `gradients`.
+    def backward_stage(self, stage: int, after: Callable[[Layer], None] | None) -> None:
+        """Backpropagate through one stage. The weights' gradients stay local sums."""
+        for layer in reversed(self._stages[stage]):
+            self._backprop(layer)
+            if after is not None:
+                after(layer)
 
-        A gradient's sum over ranks is posted after its last user, and awaited at the end. With
-        `buckets`, a rank gets only its share of that of replicated weights. `lazily` leaves one
-        that is still in its factors so, until `gradient_of` is asked for it.
-        """
-        signals, bucket_of = self._seeds(scales), buckets.of if buckets else {}
-        trained = [w for w in self.network.weights if w.trainable]
-        last_user = {w: layer for layer in reversed(self.layers) for w in layer.weights}
-        unfinished = Counter(bucket_of.get(w, w) for w in trained)
-        in_flight: list[tuple[str, Callable[[], Gradients]]] = []
-
-        def finish(weights: Weights) -> None:
-            unfinished[group := bucket_of.get(weights, weights)] -= 1
-            if not unfinished[group]:
-                with working_on(group.name, "gradient"):
-                    in_flight.append(
-                        (group.name, _start_reduction(weights, bucket_of.get(weights)))
-                    )
-
-        for layer in reversed(self.layers):
-            self._backprop(layer, signals)
-            for weights in dict.fromkeys(layer.weights):
-                if last_user[weights] is layer and weights.trainable:
-                    finish(weights)
-        for weights in (w for w in trained if w not in last_user):
-            finish(weights)
-        for name, wait in in_flight:
-            with working_on(name, "gradient"):
-                self._due |= wait()
-        for weights in [w for w in self._due if not (lazily and w.factors)]:
+    def take_gradients(self, due: Gradients, lazily: bool) -> None:
+        """Fill `gradients`. `lazily` leaves one in its factors, until `gradient_of` is asked."""
+        self._due = due
+        for weights in [w for w in due if not (lazily and w.factors)]:
             self.gradients[weights] = self.gradient_of(weights)
 
     def gradient_of(self, weights: Weights) -> DistArray:
@@ -145,41 +146,38 @@ class Sweep:
         with working_on(weights.name, "gradient"):
             return self._due[weights]()
 
-    def _seeds(self, scales: Sequence[Array]) -> dict[Source, list[DistMatrix]]:
-        """Return the signals that backprop starts from: scale / B for each sample of each term."""
-        signals: dict[Source, list[DistMatrix]] = defaultdict(list)
-        scale_of = dict(zip(map(id, self.network.terms), scales, strict=True))
-        for term in self.aim.terms:
-            scale, seed = scale_of[id(term)], self.outputs[term.layer][0].like()
-            with working_on("objective", "totals"):
-                entrywise_map(lambda c: c / self.context.whole_size, scale, out=seed)
-            signals[Source(term.layer, 0)].append(seed)
-        return signals
-
-    def _backprop(self, layer: Layer, signals: dict[Source, list[DistMatrix]]) -> None:
-        outputs = self.outputs[layer]
-        arrived = [signals.pop(Source(layer, k), []) for k in range(len(outputs))]
+    def _backprop(self, layer: Layer) -> None:
+        signals, count = self.crossings.signals, len(self.outputs[layer])
+        arrived = [signals.pop((Source(layer, k), layer.grid), []) for k in range(count)]
         if layer not in self._wants_gradient or not any(arrived):
             return
-        if layer.recompute in self._blocks and layer not in self.fed:
+        wanting = [x for x in sources(layer) if x.layer in self._wants_gradient]
+        if layer.grid.in_grid:
+            due = self._differentiate(layer, arrived)
+        else:
+            due = [self.crossings.on(layer.grid, source) for source in wanting]
+        self.error_signals[layer] = due
+        for source, gradient in zip(wanting, due, strict=True):
+            signals[source, layer.grid].append(gradient)
+
+    def _differentiate(self, layer: Layer, arrived: Sequence[list[Any]]) -> list[DistMatrix]:
+        """Return the gradients of those inputs that want one."""
+        if self._block_of(layer) in self._blocks and layer not in self.fed:
             self._recompute(layer)
         call, inputs = self._calls[layer]
         with blaming(layer.label), working_on(layer.name, "backward"):
-            output_grads: list[Any] = list(map(total_signal, arrived, outputs))
+            output_grads: list[Any] = list(map(total_signal, arrived, self.outputs[layer]))
             input_grads = [x.like() for x in inputs]
-            due = self.error_signals[layer] = list(
-                itertools.compress(input_grads, call.wants_gradient)
-            )
+            due = list(itertools.compress(input_grads, call.wants_gradient))
             with _writing(due, "bp_compute", "the gradient of an input"):
                 call.bp_compute(inputs, output_grads, input_grads)
-            for weights in (w for w in layer.weights if w.trainable and not w.has_gradient):
+            held = (proxy.weights for proxy in layer.proxies)
+            for weights in (w for w in held if w.trainable and not w.has_gradient):
                 raise ValueError(
                     f"bp_compute gives the {weights.label} no gradient; call their add_gradient, "
                     "or declare them with trainable=False"
                 )
-        wanting = itertools.compress(sources(layer), call.wants_gradient)
-        for source, gradient in zip(wanting, due, strict=True):
-            signals[source].append(gradient)
+        return due
 
     def with_penalty(self, weights: Weights, gradient: DistArray) -> DistArray:
         """The gradient, with that of the objective's L2 terms added."""
@@ -189,16 +187,6 @@ class Sweep:
         own = weights.share if gradient.layout == weights.share.layout else weights.values
         entrywise_map(lambda g, w: g + scale * w, gradient, own, out=total)
         return total
-
-
-def _start_reduction(weights: Weights, bucket: Bucket | None) -> Callable[[], Gradients]:
-    is_spread = weights.factors is not None and weights.factors[0].row_comm.size > 1
-    if bucket is not None:
-        return bucket.start_gathering_factors() if is_spread else bucket.start_reduction()
-    if weights.factors and not is_spread:
-        return lambda: {weights: lambda: weights.start_reduction()()}
-    wait = weights.start_reduction()
-    return lambda: ready({weights: wait()})
 
 
 @contextlib.contextmanager

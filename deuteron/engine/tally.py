@@ -15,7 +15,7 @@ import operators
 from deuteron.engine.network import Objective
 from deuteron.engine.state import Readings
 from deuteron.objective import TOTAL, LayerTerm, Metric, reported_layers
-from distmat import DistMatrix, Grid
+from distmat import DistMatrix
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.maps import add_sum
 from layers import Layer, OperatorLayer, SoftmaxCrossEntropy
@@ -30,10 +30,8 @@ class Tally:
     the metrics, and the sum and the number of tokens of each loss per token within those.
     """
 
-    def __init__(
-        self, objectives: Mapping[str, Objective], metrics: Sequence[Metric], grid: Grid
-    ) -> None:
-        self._names, self._ranks = list(objectives), grid.size
+    def __init__(self, objectives: Mapping[str, Objective], metrics: Sequence[Metric]) -> None:
+        self._names = list(objectives)
         terms = [(name, term) for name, own in objectives.items() for term in own.terms]
         scales = [(n, *pair) for n, own in objectives.items() for pair in own.l2_scales.items()]
         self._terms = dict(enumerate(terms, 1))
@@ -75,7 +73,9 @@ class Tally:
             share, values = 1 / weights.share.redundant_comm.size, weights.share.local
             add_sum(lambda w, s: s * w * w, values, share, out=totals[k : k + 1])
         for k, layer in enumerate(self._per_token, self._counts):
-            dnnlib.entrywise(np.divide, surveys[layer], float(self._ranks), out=totals[k : k + 1])
+            if layer.grid.in_grid:
+                ranks = float(layer.grid.size)
+                dnnlib.entrywise(np.divide, surveys[layer], ranks, out=totals[k : k + 1])
 
     def readings(self, sums: list[float], size: int) -> Readings:
         """Read the totals. A loss per token stands apart, since a pass weights it by its tokens."""

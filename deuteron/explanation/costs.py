@@ -9,8 +9,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
 from deuteron.explanation import tables
-from deuteron.explanation.machine import Estimate, Machine
+from deuteron.planning.machine import Estimate, Machine
+from deuteron.planning.plan import Plan
+from deuteron.tables import as_html, as_text
 from distmat.comm.tracing import Event, Trace
 from distmat.layout.blocking import UnfitGrid
 
@@ -81,7 +85,7 @@ class Explanation(Trace):
     """A step's costs, from `Model.explain`. Print it, show it in a notebook, or take `to_json()`.
 
     `events` are what `distmat.trace()` lists for a real step on this rank, in order. `kernels`
-    has the flops and the bytes of each local call.
+    counts the local calls. `plan` is the one that `parallel` has asked for, if any.
     """
 
     grid: tuple[int, int]
@@ -90,50 +94,47 @@ class Explanation(Trace):
     dtype: str
     backend: str
     layers: list[LayerCost]
-    kernels: list[tuple[int, int]]
+    kernels: int
     memory: Memory
-    _on_ranks: Callable[[int], Explanation] = field(compare=False)
+    plan: Plan | None
+    _estimate: Callable[[Machine, int | None], Estimate] = field(compare=False)
 
     @property
     def flops(self) -> int:
         return sum(layer.flops for layer in self.layers)
 
     def estimate(self, machine: Machine) -> Estimate:
-        """Estimate the step's time by a simple model, in which nothing overlaps."""
-        transfers = (transfer for layer in self.layers for transfer in layer.transfers)
-        return Estimate(
-            self.grid,
-            sum(machine.kernel_seconds(*kernel) for kernel in self.kernels),
-            sum(machine.message_seconds(t.event, t.partners) for t in transfers if t.event),
-            self.memory.total,
-        )
+        """Estimate the step's time on that machine, by the cost model."""
+        return self._estimate(machine, None)
 
     def scaling(self, machine: Machine, ranks: Iterable[int] = RANK_COUNTS) -> list[Estimate]:
         """Estimate the same mini-batch's step on the default grid of each of these rank counts.
 
-        Counts that a layer's `parallel_strategy` does not divide are left out.
+        Counts that a layer's `parallel_strategy` does not divide are left out. A plan is for one
+        count, so the others have the layers as they are placed by hand.
         """
         estimates = []
         for count in ranks:
             with contextlib.suppress(UnfitGrid):
-                estimates.append(self._on_ranks(count).estimate(machine))
+                estimates.append(self._estimate(machine, count))
         return estimates
 
     def as_dict(self) -> dict[str, Any]:
         settings = ("grid", "rank", "batch_size", "dtype", "backend")
         totals = {name: getattr(self, name) for name in ("flops", "bytes_sent", "bytes_received")}
-        totals |= {"kernels": len(self.kernels), "collectives": len(self.events)}
+        totals |= {"kernels": self.kernels, "collectives": len(self.events)}
         return {name: getattr(self, name) for name in settings} | {
             "layers": [dataclasses.asdict(layer) for layer in self.layers],
             "totals": totals,
             "memory": self.memory._asdict() | {"total": self.memory.total},
+            **({"plan": msgspec.to_builtins(self.plan)} if self.plan else {}),
         }
 
     def to_json(self) -> str:
         return json.dumps(self.as_dict(), indent=2)
 
     def __repr__(self) -> str:
-        return tables.as_text(tables.of_explanation(self))
+        return as_text(tables.of_explanation(self))
 
     def _repr_html_(self) -> str:
-        return tables.as_html(tables.of_explanation(self))
+        return as_html(tables.of_explanation(self))

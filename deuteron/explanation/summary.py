@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from deuteron.explanation.tables import Table, as_text, times
 from deuteron.runtime.model import BaseModel
 from deuteron.runtime.setup import new_network
+from deuteron.tables import Table, as_text, times
 from distmat import Grid
 from dnnlib import get_backend
 from layers import Weights

@@ -1,33 +1,25 @@
-"""Costs as tables, in plain text or in HTML."""
+"""Costs as tables."""
 
 from __future__ import annotations
 
-import html
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from deuteron.engine.memory import in_units
+from deuteron.tables import Table, in_seconds, times
 
 if TYPE_CHECKING:
     from deuteron.explanation.costs import Explanation, LayerCost
-    from deuteron.explanation.machine import Estimate, Machine
+    from deuteron.planning.machine import Estimate, Machine
 
-_FIGURE = re.compile(r"[\d.,]+( ?[\wµ%]+)?|")
 _SPELLED = {  # as a redistribution's moves are
     "allreduce": "all-reduce",
     "allgather": "all-gather",
     "alltoall": "all-to-all",
     "reduce_scatter": "reduce-scatter",
 }
-
-
-class Table(NamedTuple):
-    title: str
-    header: Sequence[str] = ()
-    rows: Sequence[Sequence[str]] = ()
 
 
 def of_explanation(plan: Explanation) -> list[Table]:
@@ -54,12 +46,13 @@ def of_explanation(plan: Explanation) -> list[Table]:
         Table("Fused into one loop", ("phase", "layers"), fusions),
     ]
     totals = [
-        f"Work: {_metric(plan.flops, 'flop')} in {len(plan.kernels):,} kernels",
+        f"Work: {_metric(plan.flops, 'flop')} in {plan.kernels:,} kernels",
         f"Messages: {len(plan.events):,} collective(s), which send {in_units(plan.bytes_sent)} "
         f"and receive {in_units(plan.bytes_received)}",
         f"Memory: {in_units(plan.memory.total)} ({memory})",
     ]
-    return [*(table for table in tables if table.rows), Table("\n".join(totals))]
+    chosen = plan.plan.tables() if plan.plan else []
+    return [*chosen, *(table for table in tables if table.rows), Table("\n".join(totals))]
 
 
 def of_estimates(machine: Machine, estimates: Sequence[Estimate]) -> Table:
@@ -113,45 +106,6 @@ def _transfer_rows(layers: Sequence[LayerCost]) -> list[list[str]]:
     return rows
 
 
-def as_text(tables: Iterable[Table]) -> str:
-    return "\n\n".join(map(_text, tables))
-
-
-def _text(table: Table) -> str:
-    """Lay a table out as text, with its columns of figures flush right."""
-    rows = [list(map(_printable, row)) for row in (table.header, *table.rows)]
-    columns = []
-    for column in zip(*rows, strict=True):
-        justify = str.rjust if all(map(_FIGURE.fullmatch, column[1:])) else str.ljust
-        width = max(map(len, column))
-        columns.append([justify(cell, width) for cell in column])
-    return "\n".join(
-        [table.title, *("  ".join(row).rstrip() for row in zip(*columns, strict=True))]
-    )
-
-
-def as_html(tables: Iterable[Table]) -> str:
-    def row(tag: str, cells: Sequence[str]) -> str:
-        escaped = (html.escape(_printable(cell)) for cell in cells)
-        return f"<tr>{''.join(f'<{tag}>{cell}</{tag}>' for cell in escaped)}</tr>"
-
-    parts = []
-    for title, header, rows in tables:
-        parts.append(f"<p><b>{'<br>'.join(map(html.escape, title.splitlines()))}</b></p>")
-        if header:
-            parts += ["<table>", row("th", header), *(row("td", x) for x in rows), "</table>"]
-    return "\n".join(parts)
-
-
-def _printable(text: str) -> str:
-    """Escape control characters, so that a name from a file cannot steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def times(dims: Sequence[int], sign: str = "×") -> str:
-    return sign.join(map(str, dims))
-
-
 def _distinct(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
@@ -164,8 +118,3 @@ def _metric(value: float, unit: str) -> str:
     power = int(min(math.log10(max(value, 1)), 18)) // 3
     scaled = f"{value / 1000**power:.1f} {'kMGTPE'[power - 1]}" if power else f"{value:.3g} "
     return f"{scaled}{unit}".strip()
-
-
-def in_seconds(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * scale:,.2f} {unit}"

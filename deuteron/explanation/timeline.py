@@ -1,7 +1,7 @@
 """Where the time of real steps went: a timeline in Chrome's trace format, and its sums.
 
 A rank in a collective is *waiting* until the last member has started that collective. The rest of
-its time there counts as the message's own.
+its time there counts as the message's own. A wait for another sub-grid is a *bubble*.
 """
 
 from __future__ import annotations
@@ -12,14 +12,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from deuteron.engine.phases import COMPILING, LOADING, phase_of
-from deuteron.explanation.tables import Table, in_seconds
+from deuteron.tables import Table, in_seconds
 from distmat.comm.communicator import Message, Request
+from distmat.transfer.between import BETWEEN
 from dnnlib.core.profiling import Span
 
 _KINDS = {
     "kernel": "kernels",
     "collective": "messages",
     "waiting": "waiting for other ranks",
+    "bubble": "bubbles: waiting for another sub-grid",
     "input": "loading the batch",
     "compiling": "compiling",
 }
@@ -100,9 +102,10 @@ def add_waiting(ranks: Sequence[list[Slice]]) -> None:
     for slices in ranks:
         last_part = {x.collective: x for x in slices if x.collective}  # posting does not wait
         slices += [
-            Slice("waiting", "waiting", x.start, min(x.stop, last_start[key]), x.layer)
+            Slice(kind, kind, x.start, min(x.stop, last_start[key]), x.layer)
             for key, x in last_part.items()
             if x.start < last_start[key]
+            for kind in ["bubble" if x.details and x.details["comm"] == BETWEEN else "waiting"]
         ]
 
 
@@ -133,14 +136,14 @@ def summary(ranks: Sequence[Sequence[Slice]]) -> list[Table]:
     for x in itertools.chain(*ranks):
         for sums in (totals, by_layer[x.layer]):
             sums[x.kind] += (x.stop - x.start) / count
-            if x.kind == "waiting":
+            if x.kind in ("waiting", "bubble"):
                 sums["collective"] -= (x.stop - x.start) / count
     step, parts = totals["step"], {name: totals[kind] for kind, name in _KINDS.items()}
     parts["Python"] = step - sum(parts.values())
     overall = [
         [name, in_seconds(seconds), f"{seconds / step:.0%}"]
         for name, seconds in parts.items()
-        if seconds or name != "compiling"
+        if seconds or name not in (_KINDS["compiling"], _KINDS["bubble"])
     ]
     layers = [(sum(sums.values()), name, sums) for name, sums in by_layer.items() if name]
     slowest = [

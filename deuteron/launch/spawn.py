@@ -32,6 +32,7 @@ from deuteron.launch import pickling, termination
 from deuteron.launch.job import Job
 from deuteron.runtime.edits import matters, refuse_futile
 from deuteron.runtime.model import BaseModel
+from deuteron.runtime.parallel import for_ranks
 from deuteron.runtime.setup import InputDims, model_parts
 from deuteron.runtime.watch import Watch
 from deuteron.storage import checkpoint, store
@@ -181,7 +182,10 @@ class _Saved:
 
     def restore(self, model: BaseModel, input_dims: InputDims) -> None:
         dims = {**input_dims, **self._settings.input_dims}
-        model.setup(*self._settings._replace(input_dims=dims, optimizer=model.optimizer))
+        parallel = for_ranks(self._settings.parallel, world().size)
+        model.setup(
+            *self._settings._replace(input_dims=dims, optimizer=model.optimizer, parallel=parallel)
+        )
         if isinstance(self._saved, Snapshot):
             model.session.restore(self._saved)
         else:

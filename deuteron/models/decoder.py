@@ -7,7 +7,9 @@ changes or relies on.
 
 from __future__ import annotations
 
+import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 
 import dnnlib
 import layers
+from deuteron.engine.gradients import loans_of
 from deuteron.engine.network import Network
 from deuteron.engine.sweep import Sweep
 from deuteron.model import Model
@@ -31,9 +34,11 @@ from dnnlib.recording.program import Plan, Program
 from dnnlib.recording.tape import Recording
 from layers import Layer
 from layers.layer import StepContext
+from layers.weights import Loan
 
 _GRAIN, _LONGEST = 16, 256  # tokens of a prompt in one pass. Each length is a recording
 _MOST_PASSES = 4
+_PLACING = "grid", "data_layout", "parallel_strategy", "row_parallel"
 
 
 class Decoder:
@@ -42,8 +47,13 @@ class Decoder:
     def __init__(self, network: Network, backend: Backend, batch_size: int, capacity: int) -> None:
         self.batch_size, self.capacity = batch_size, capacity
         cache = Cache(capacity + _LONGEST, backend.device)  # a prompt's padding needs room too
+        with dnnlib.using(backend):  # tied weights come once for a text, and not for each token
+            self._loans = [copy.copy(loan) for loan in loans_of(network.layers)]
+            for loan in self._loans:
+                loan.dtype = loan.owner.dtype
+                loan.allocate()
         self._pass = functools.lru_cache(_MOST_PASSES)(
-            functools.partial(_Pass, network, backend, cache, batch_size)
+            functools.partial(_Pass, network, self._loans, backend, cache, batch_size)
         )
         self._longest = min(
             [_LONGEST, *(x.num_positions for x in network.layers if hasattr(x, "num_positions"))]
@@ -51,6 +61,8 @@ class Decoder:
 
     def read(self, ids: NDArray[np.int64]) -> None:
         """Put the texts' first tokens into the cache. Later tokens overwrite any padding."""
+        for loan in self._loans:
+            loan.fetch()
         if length := ids.shape[1]:
             count = -(-length // self._longest)
             tokens = min(-(-length // (count * _GRAIN)) * _GRAIN, self._longest)
@@ -62,7 +74,7 @@ class Decoder:
     def step(self, ids: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[Any]:
         """Add one token to each text, and return the (samples, vocabulary) logits of the next."""
         (one := self._pass(1, scores=True)).run(ids[:, None], positions[:, None])
-        logits: NDArray[Any] = one.logits.to_numpy()[:, 0]
+        logits: NDArray[Any] = one.logits.gather()[:, 0]
         return logits
 
 
@@ -72,6 +84,7 @@ class _Pass:
     def __init__(
         self,
         trained: Network,
+        loans: Sequence[Loan],
         backend: Backend,
         cache: Cache,
         batch_size: int,
@@ -82,6 +95,9 @@ class _Pass:
         with failing_together(trained.grid.comm), without_collection(), dnnlib.using(backend):
             self._positions = dnnlib.empty((batch_size, tokens), np.int64, "C")
             network = self._network(trained, cache, tokens)
+            lent = {(loan.name, loan.grid): loan.values for loan in loans}
+            for loan in loans_of(network.layers):
+                loan.values = lent[loan.name, loan.grid]
             last = network.find(LOGITS)
             attending = [x for x in network.layers if isinstance(x, layers.Attention)]
             context = StepContext(
@@ -108,6 +124,8 @@ class _Pass:
         twins: dict[Layer, Layer] = {}
         for layer in (x for x in trained.blueprint.layers if x.name in needed):
             twin = twins[layer] = continuing(layer, self._positions, cache)
+            placed = vars(trained.find(layer.name))
+            vars(twin).update({name: placed[name] for name in _PLACING if name in placed})
             twin.add_parent(map(twins.__getitem__, layer.parents))
             if isinstance(twin, layers.Input):
                 twin.dims = (tokens,)

@@ -117,7 +117,7 @@ def _tensors(
     """Gather the weights on rank 0 as they were stored, with GPT-2's q, k and v side by side."""
     parts: dict[str, list[Any]] = {}
     for weights in sorted(model.session.network.weights, key=lambda weights: weights.name):
-        matrix = weights.values.to_numpy().astype(np.float32, copy=False)
+        matrix = weights.values.gather().astype(np.float32, copy=False)
         if model.grid.rank == 0:
             stored: Any = originals[weights.name].initializer
             as_stored = matrix.T if stored.transposed else matrix

@@ -25,6 +25,7 @@ def gpt2(
     tensor_parallel: int = 1,
     dropout: float = 0.1,
     *,
+    pipeline_parallel: int = 1,
     label_smoothing: float = 0.0,
     recompute: bool = False,
     micro_batch_size: int | None = None,
@@ -34,12 +35,13 @@ def gpt2(
     The fields are `samples` (token ids) and `labels` (the next tokens, or -100 for none), both of
     (seq_len,). The objective is the mean loss per token, and the output layer is named "logits".
 
-    `tensor_parallel` ranks share each sample, and those left over divide the batch. `recompute`
-    keeps only each block's input for backprop.
+    `pipeline_parallel` sub-grids each take a run of the blocks. Within one, `tensor_parallel` ranks
+    share each sample, and those left over divide the batch. `recompute` keeps only each block's
+    input for backprop.
     """
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
-    builder = Gpt2(name_or_folder, tensor_parallel)
+    builder = Gpt2(name_or_folder, tensor_parallel, pipeline_parallel)
     builder.keep_prob = 1 - dropout
     return builder.model(seq_len, label_smoothing, recompute, micro_batch_size)
 
@@ -83,6 +85,12 @@ class Gpt2(Transformer[_Config]):
     @property
     def depth(self) -> int:
         return self.config.n_layer
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        width = self.config.n_embd
+        hidden = self.config.n_inner or 4 * width
+        return width * (4 * width + 2 * hidden), width * self.config.vocab_size
 
     def embed(self, tokens: Layer, table: Weights) -> Layer:
         x = self.lookup(tokens, "wte", table, self.config.n_embd)

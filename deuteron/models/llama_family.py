@@ -31,6 +31,7 @@ def llama(
     name_or_folder: str | os.PathLike[str],
     seq_len: int = 128,
     tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
     *,
     label_smoothing: float = 0.0,
     recompute: bool = False,
@@ -42,10 +43,11 @@ def llama(
     (seq_len,). The objective is the mean loss per token, and the output layer is named "logits".
     The weights have the names and shapes of transformers' `state_dict`.
 
-    `tensor_parallel` ranks share each sample, and those left over divide the batch. `recompute`
-    keeps only each block's input for backprop.
+    `pipeline_parallel` sub-grids each take a run of the blocks. Within one, `tensor_parallel` ranks
+    share each sample, and those left over divide the batch. `recompute` keeps only each block's
+    input for backprop.
     """
-    builder = Llama(name_or_folder, tensor_parallel)
+    builder = Llama(name_or_folder, tensor_parallel, pipeline_parallel)
     model = builder.model(seq_len, label_smoothing, recompute, micro_batch_size)
     builder.require_all_read()
     return model
@@ -172,6 +174,12 @@ class Llama(Transformer[_Config]):
     @property
     def depth(self) -> int:
         return self.config.num_hidden_layers
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        config, (keys, group, width) = self.config, self.config.heads
+        block = 2 * keys * (group + 1) * width + 3 * config.intermediate_size
+        return config.hidden_size * block, config.hidden_size * config.vocab_size
 
     def embed(self, tokens: Layer, table: Weights) -> Layer:
         config, pad = self.config, self.config.pad_token_id

@@ -24,6 +24,7 @@ import layers
 from deuteron.data.preprocessing import GENERATION
 from deuteron.model import Model
 from deuteron.models.hub import Repository, Stored, head_sources
+from deuteron.planning.partition import balanced
 from layers import Layer, Weights
 from operators.declared.arguments import checked_count
 
@@ -57,7 +58,9 @@ class Transformer(ABC, Generic[Config]):
     table: ClassVar[str]  # the embedding's tensor
     config_class: type[Config]
 
-    def __init__(self, name_or_folder: str | os.PathLike[str], tensor_parallel: int = 1) -> None:
+    def __init__(
+        self, name_or_folder: str | os.PathLike[str], tensor_parallel: int = 1, stages: int = 1
+    ) -> None:
         self.repository = repository = Repository(name_or_folder)
         try:
             self.config = msgspec.convert(repository.json("config.json"), self.config_class)
@@ -73,6 +76,7 @@ class Transformer(ABC, Generic[Config]):
         self.stored = head_sources(stored, self.table, HEAD, self.config.tie_word_embeddings)
         self.unread = set(self.stored)
         self._recomputed: int | None = None
+        self._tags, self._tag = self._stage_tags(stages), None
 
     @property
     @abstractmethod
@@ -83,6 +87,11 @@ class Transformer(ABC, Generic[Config]):
     @abstractmethod
     def depth(self) -> int:
         """The number of blocks."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, int]:
+        """The number of weights in one block's matrices, and in the head's."""
 
     @abstractmethod
     def embed(self, tokens: Layer, table: Weights) -> Layer:
@@ -107,14 +116,15 @@ class Transformer(ABC, Generic[Config]):
             raise ValueError(
                 f"seq_len must be at most {self.positions} for this model, not {seq_len}"
             )
+        self._tag = self._tags[0]
         tokens, labels = (
             layers.Input(data_field=f, dims=seq_len, name=f) for f in ("samples", "labels")
         )
         x = self.embed(tokens, table := self.weights(self.table, transposed=True))
         for number in range(self.depth):
-            self._recomputed = number if recompute else None
+            self._recomputed, self._tag = number if recompute else None, self._tags[number]
             x = self.block(x, number)
-        self._recomputed = None
+        self._recomputed, self._tag = None, self._tags[-1]
         is_tied = self.config.tie_word_embeddings and HEAD not in self.stored
         scored = self.logits(x, table if is_tied else None), labels
         loss = self.layer(
@@ -162,7 +172,7 @@ class Transformer(ABC, Generic[Config]):
         self, kind: str, name: str, strategy: Strategy, *parents: Layer, **arguments: Any
     ) -> Layer:
         options = {"name": name, "parallel_strategy": strategy, "recompute": self._recomputed}
-        layer: Layer = getattr(layers, kind)(*parents, **options, **arguments)
+        layer: Layer = getattr(layers, kind)(*parents, grid_tag=self._tag, **options, **arguments)
         return layer
 
     def weights(self, tensor: str, name: str | None = None, **how: Any) -> Weights:
@@ -179,6 +189,16 @@ class Transformer(ABC, Generic[Config]):
     def full_name(cls, tensor: str) -> str:
         """A tensor's name in the `state_dict` of the `architecture`."""
         return tensor if tensor == HEAD else cls.prefix + tensor.removeprefix(cls.prefix)
+
+    def _stage_tags(self, stages: int) -> list[Any]:
+        """Give each block, and then the head, a sub-grid. Their work goes by their weights."""
+        if checked_count("pipeline_parallel", stages, least=1) > self.depth:
+            raise ValueError(
+                f"pipeline_parallel must be at most the model's {self.depth} blocks, not {stages}"
+            )
+        block, head = self.sizes
+        found = balanced([block] * self.depth + [head], stages)
+        return [1 + stage if stages > 1 else None for stage in found]
 
     def _stop_tokens(self) -> list[int] | None:
         """The tokens that end a text, or None if their file is damaged: training needs none."""

@@ -1,10 +1,11 @@
 """Patterns of layers that can be added to a graph many times (`lbann.modules`).
 
-Reading order: `module` is the idea, and `base` wraps single layers in it. `rnn` and `transformer`
-compose many layers with the help of `building`. `activations` and `transformations` hold patterns
+Reading order: `module` is the idea, and `base` wraps single layers in it. `rnn`, `transformer`
+and `subgraph` compose many layers with the help of `building`. `activations` and `transformations` hold patterns
 that have nothing to train, and so are plain functions.
 """
 
+from deuteron.modules import subgraph
 from deuteron.modules.activations import Gelu, Gelu_approx, Silu
 from deuteron.modules.base import (
     ChannelwiseFullyConnectedModule,
@@ -36,4 +37,5 @@ __all__ = [
     "PeriodicPadding3D",
     "Permute",
     "Silu",
+    "subgraph",
 ]

@@ -12,6 +12,7 @@ from deuteron.engine.step import Hooks
 from deuteron.objective import LayerTerm, layer_terms_of
 from deuteron.optimizers import Optimizer, WeightsGroup
 from deuteron.runtime.hooks import BaseCallback
+from deuteron.runtime.parallel import is_automatic
 from deuteron.runtime.rates import Schedule
 from deuteron.runtime.setup import Definition, ModelSession, successor
 from deuteron.runtime.watch import ABSENT, Edit
@@ -44,6 +45,8 @@ def up_to_date(model: Definition, session: ModelSession) -> ModelSession:
     if all(map(_is_a_number, edits)):
         _take_numbers(model, session, edits)
         session.watch.accept(found)
+    elif is_automatic(session.parallel) and type(model.optimizer) is not type(session.optimizer):
+        return successor(model, session, session.settings._replace(optimizer=model.optimizer))
     elif all(isinstance(e.part, _OPTIMIZING) or e[:2] == (model, "optimizer") for e in edits):
         session.set_optimizer(model.optimizer)
         session.follow(model)

@@ -19,7 +19,10 @@ from deuteron.engine.signature import comparable_label
 from deuteron.engine.state import Snapshot, TrainingState
 from deuteron.engine.step import StepKind
 from deuteron.optimizers import Optimizer
+from deuteron.planning.plan import Plan
+from deuteron.planning.search import plan_as_placed
 from deuteron.runtime.edits import refuse_futile, up_to_date
+from deuteron.runtime.parallel import Parallel, for_ranks, machine_for
 from deuteron.runtime.setup import (
     DEFAULT_SEED,
     Definition,
@@ -28,9 +31,10 @@ from deuteron.runtime.setup import (
     Settings,
     model_parts,
     new_session,
+    rehearsal_of,
 )
 from deuteron.runtime.watch import Watch
-from distmat import Grid
+from distmat import Grid, world
 from distmat.comm.replicas import require_same
 from dnnlib import Backend, available_backends
 from layers import Layer, Weights
@@ -79,13 +83,16 @@ class BaseModel(Definition):
         dtype: DTypeLike = "float32",
         seed: int = DEFAULT_SEED,
         backend: str | Backend | None = None,
+        parallel: Parallel = None,
     ) -> None:
         """Check the graph, initialize the weights and record a step. Training starts afresh.
 
-        `input_dims` gives the dims of each data field. The default grid is `Grid.tall()`.
+        `input_dims` gives the dims of each data field. The default grid is `Grid.tall()`. With
+        `parallel="auto"`, a `plan` places all that is not placed by hand. `parallel` may also be a
+        `Machine` to plan for, or a `Plan` or its file.
         """
-        settings = Settings(batch_size, input_dims or {}, optimizer, grid, dtype, seed, backend)
-        self.session = new_session(self, settings)
+        settings = batch_size, input_dims or {}, optimizer, grid, dtype, seed, backend, parallel
+        self.session = new_session(self, Settings(*settings))
 
     @property
     def is_set_up(self) -> bool:
@@ -115,6 +122,24 @@ class BaseModel(Definition):
     @property
     def grid(self) -> Grid:
         return self.session.network.grid
+
+    @property
+    @locked
+    def plan(self) -> Plan:
+        """Where each layer runs, and what that costs: as `parallel` has chosen, or else by hand.
+
+        >>> import deuteron as lbann
+        >>> y = lbann.FullyConnected(lbann.Input(data_field="samples"), num_neurons=3, name="y")
+        >>> model = lbann.Model(objective_function=lbann.L2Norm2(y))
+        >>> model.setup(8, {"samples": 5}, lbann.SGD(), parallel="auto")
+        >>> model.plan.grid, model.plan.layers[1].name
+        ((1, 1), 'y')
+        """
+        session = self.current_session()
+        if session.plan is not None:
+            return session.plan
+        rehearsal = rehearsal_of(self, session.settings)
+        return plan_as_placed(rehearsal, self.grid, machine_for(None, rehearsal, session.nodes))
 
     @locked
     def gradients(
@@ -206,7 +231,10 @@ class BaseModel(Definition):
             refuse_futile(self._as_unpickled.edits(), self)
             settings, saved, loaded_from = self._unpickled
             backend = settings.backend if settings.backend in available_backends() else None
-            settings = settings._replace(optimizer=self.optimizer, backend=backend)
+            parallel = for_ranks(settings.parallel, world().size)
+            settings = settings._replace(
+                optimizer=self.optimizer, backend=backend, parallel=parallel
+            )
             self.session = new_session(self, settings, saved)
             self.session.loaded_from = loaded_from
         if self._session is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import DTypeLike
@@ -12,18 +13,22 @@ from deuteron.compat.options import refuse_amp
 from deuteron.data.preprocessing import TIED
 from deuteron.engine import memory
 from deuteron.engine.buckets import Buckets
-from deuteron.engine.network import Network
+from deuteron.engine.network import Arrangement, Network
 from deuteron.engine.session import Session
 from deuteron.engine.signature import require_same_model
 from deuteron.engine.state import Snapshot
 from deuteron.engine.step import Step
 from deuteron.objective import BaseMetric, layer_terms_of, objectives_of, reported_layers
 from deuteron.optimizers import Optimizer
+from deuteron.planning.plan import Plan
+from deuteron.planning.rehearsal import Rehearsal
 from deuteron.runtime.hooks import BaseCallback, is_recorded, recorded_hooks, steers
 from deuteron.runtime.intake import Intake
+from deuteron.runtime.parallel import FreeGrid, Parallel, agreed_plan, checked_parallel, grid_of
 from deuteron.runtime.rates import Moment, Rates, Schedule
 from deuteron.runtime.watch import Watch
 from distmat import Grid
+from distmat.comm.replicas import require_same
 from distmat.comm.verdict import failing_together
 from dnnlib import Backend
 from layers import Layer, Weights
@@ -64,6 +69,7 @@ class Settings(NamedTuple):
     dtype: DTypeLike
     seed: int
     backend: str | Backend | None
+    parallel: Parallel = None
 
 
 class ModelSession(Session):
@@ -72,6 +78,9 @@ class ModelSession(Session):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.intake = Intake(self)
+        self.parallel: Parallel = None  # as it was asked for
+        self.plan: Plan | None = None
+        self.nodes = 1, 1  # the ranks and the memory of a node
         self.loaded_from: set[str] = set()  # by callbacks, which do so once
         self.trainers_callbacks: list[BaseCallback] = []  # during a run
         self.further_dims: InputDims = {}  # of the last run's data, for Inputs that an edit adds
@@ -89,6 +98,7 @@ class ModelSession(Session):
             self.network.dtype,
             self.seed,
             self.backend,
+            self.parallel,
         )
 
     def follow(self, model: Definition) -> None:
@@ -150,15 +160,22 @@ def new_session(
     is_new = saved is None and not is_stored
     grid, optimizer = grid_or_default(settings.grid), settings.optimizer
     with failing_together(grid.comm):
-        batch_size = checked_count("batch_size", settings.batch_size, least=1)
-        micro_batch_size = checked_micro_batch_size(model)
         seed = checked_count("seed", settings.seed, least=None) % 2**63
-        backend = dnnlib.get_backend(settings.backend)
-        network = new_network(model, settings.input_dims, settings.dtype, backend, grid, one_dtype)
+        parallel, rehearsal = (
+            checked_parallel(settings.parallel),
+            rehearsal_of(model, settings, one_dtype),
+        )
+    batch_size, micro_batch_size = rehearsal.batch_size, rehearsal.micro_batch_size
+    backend, plan = rehearsal.backend, None
+    nodes = memory.node_layout(grid.comm, backend.device)
+    require_same(grid.comm, {"the argument parallel": getattr(parallel, "arrangement", parallel)})
+    if parallel is not None:
+        grid = grid_of(plan := agreed_plan(parallel, rehearsal, grid, nodes), grid)
+    with failing_together(grid.comm):
+        network = rehearsal.build(grid, plan.arrangement if plan else Arrangement())
         objections = [layer.objection for layer in network.layers if layer.objection]
         if objections and is_new:
             raise ValueError(objections[0])
-        hooks = recorded_hooks(as_list(model.callbacks))
         steering = list(filter(steers, as_list(model.callbacks)))
     require_same_model(
         network,
@@ -176,6 +193,7 @@ def new_session(
         session = ModelSession(
             network, buckets, batch_size, seed, backend, micro_batch_size, lender
         )
+        session.parallel, session.plan, session.nodes = parallel, plan, nodes
         if not is_stored:
             session.initialize_weights(saved)
         session.set_optimizer(optimizer)
@@ -185,7 +203,7 @@ def new_session(
         with session.changing_weights():  # which hands the first values round
             pass
     with failing_together(grid.comm):
-        session.set_hooks(hooks)
+        session.set_hooks(rehearsal.hooks)
         session.plan_rates(model)
     if not objections:
         memory.check_step(session, batch_size)
@@ -213,12 +231,24 @@ def model_parts(model: Definition) -> list[Any]:
     return [model, *objectives.values(), *terms, *model.metrics, *layers, *weights]
 
 
+def rehearsal_of(model: Definition, settings: Settings, one_dtype: bool = False) -> Rehearsal:
+    """Check the settings that a plan does not choose, and bind the model to them."""
+    batch_size = checked_count("batch_size", settings.batch_size, least=1)
+    if (micro_batch_size := model.micro_batch_size) is not None:
+        micro_batch_size = checked_count("micro_batch_size", micro_batch_size, least=1)
+    backend, dtype = dnnlib.get_backend(settings.backend), as_dtype(settings.dtype).name
+    build = partial(new_network, model, settings.input_dims, dtype, backend, one_dtype=one_dtype)
+    hooks = recorded_hooks(as_list(model.callbacks))
+    return Rehearsal(build, batch_size, micro_batch_size, settings.optimizer, dtype, backend, hooks)
+
+
 def new_network(
     model: Definition,
     input_dims: InputDims,
     dtype: DTypeLike,
     backend: Backend,
     grid: Grid,
+    arrangement: Arrangement | None = None,
     one_dtype: bool = False,
 ) -> Network:
     refuse_amp(model.amp)
@@ -228,15 +258,11 @@ def new_network(
     }
     graph = model.layers, objectives_of(model.objective_function), model.metrics
     with dnnlib.using(backend):
-        return Network(*graph, dims, grid, as_dtype(dtype), one_dtype, model.data_info.get(TIED))
+        tied = model.data_info.get(TIED)
+        return Network(*graph, dims, grid, as_dtype(dtype), one_dtype, tied, arrangement)
 
 
 def grid_or_default(grid: Grid | None) -> Grid:
     if grid is not None and not isinstance(grid, Grid):
         raise TypeError(f"grid must be a distmat.Grid, such as Grid(height=2), not {grid!r}")
-    return grid or Grid.tall()
-
-
-def checked_micro_batch_size(model: Definition) -> int | None:
-    size = model.micro_batch_size
-    return None if size is None else checked_count("micro_batch_size", size, least=1)
+    return grid or FreeGrid.tall()

@@ -20,6 +20,7 @@ from deuteron.launch.process import UsersModules
 from deuteron.objective import PythonMetric, objectives_of
 from deuteron.optimizers import Optimizer
 from deuteron.runtime.model import BaseModel
+from deuteron.runtime.parallel import Parallel, is_automatic
 from deuteron.runtime.setup import DEFAULT_SEED, InputDims, new_session, successor
 from deuteron.training.loop import Loop
 from deuteron.training.trainer import Run, Trainer
@@ -70,6 +71,7 @@ class Task:
     grid: Grid | None
     dtype: DTypeLike | None
     backend: str | Backend | None
+    parallel: Parallel = field(default=None, kw_only=True)
     restore: Callable[[BaseModel, InputDims], None] | None = field(default=None, kw_only=True)
 
     def __call__(self, model: BaseModel) -> Any:
@@ -89,7 +91,9 @@ class Task:
             self.restore(model, dims)
         if not model.is_set_up:
             dtype = as_dtype(self.dtype)
-            model.setup(size, dims, optimizer, self.grid, dtype, self.seed, self.backend)
+            model.setup(
+                size, dims, optimizer, self.grid, dtype, self.seed, self.backend, self.parallel
+            )
             return
         old = model.session
         if optimizer is not None:
@@ -102,12 +106,15 @@ class Task:
             dtype=as_dtype(self.dtype, old.network.dtype),
             seed=self.seed,
             backend=dnnlib.get_backend(self.backend or old.backend),
+            parallel=old.parallel if self.parallel is None else self.parallel,
         )
         old.further_dims = dims
         session = model.current_session()
         if apart:
             model.session = new_session(model, wanted, session.state.snapshot())
-        elif wanted[3:] != session.settings[3:]:
+        elif wanted[3:] != session.settings[3:] or (
+            size > session.batch_size and is_automatic(session.parallel)
+        ):
             model.session = successor(model, session, wanted)
         elif size > session.batch_size:
             memory.check_step(session, size)

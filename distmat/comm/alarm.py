@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,22 +46,30 @@ class Alarm:
     """A local sum that stays finite unless something is wrong, for a later message to carry.
 
     It does not tell what is wrong, so a check costs one kernel and no message. To find out, repeat
-    the work with an alarm that `tells` its ranks of each refusal at once.
+    the work outside a recording, with an alarm that `explains`.
     """
 
-    def __init__(self, tells: Communicator | None = None) -> None:
-        self._tells = tells
+    def __init__(self, explains: bool = False) -> None:
+        self._explains, self._checks = explains, list[tuple[str, bool]]()
         self._sums: dict[np.dtype[Any], Array] = {}
 
     @property
     def is_armed(self) -> bool:
-        return bool(self._sums)
+        return bool(self._sums or self._checks)
 
     def refuse(self, complaint: str, condition: Function, *arrays: Array) -> None:
-        if self._tells is None:
-            self.watch(lambda *entries: fn.where(condition(*entries), fn.inf, 0.0), *arrays)
+        if self._explains:
+            dnnlib.fill(count := dnnlib.empty((1,), np.int64), 0)
+            add_sum(condition, *arrays, out=count)
+            self._checks.append((complaint, bool(to_host(count)[0])))
         else:
-            require_none(self._tells, [(complaint, condition, *arrays)])
+            self.watch(lambda *entries: fn.where(condition(*entries), fn.inf, 0.0), *arrays)
+
+    def raise_complaint(self, comm: Communicator) -> None:
+        """Raise the earliest refusal of any rank, on all of them."""
+        own = [(k, complaint) for k, (complaint, holds) in enumerate(self._checks) if holds]
+        if firsts := list(itertools.chain(*comm.allgather_object(own[:1]))):
+            raise ValueError(min(firsts)[1])
 
     def watch(self, function: Function, *arrays: Array | float) -> None:
         """Add the function's values, in the arrays' own precision."""

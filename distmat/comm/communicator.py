@@ -22,6 +22,9 @@ from dnnlib.recording.tape import active_recording
 
 T = TypeVar("T")
 
+OUTSIDE = -1
+"""The `rank` of a process in a group that it is not a member of (`MPI_UNDEFINED`)."""
+
 
 @dataclass(frozen=True)
 class Communicator:
@@ -50,6 +53,19 @@ class Communicator:
             raise ValueError(f"ranks {list(ranks)} must lie between 0 and {self.size - 1}")
         members = tuple(self.members[rank] for rank in ranks)
         return Communicator(self.transport, members, ranks.index(self.rank), name)
+
+    def seen(self, ranks: Sequence[int], name: str) -> Communicator:
+        """Like `subset`, but this rank may be `OUTSIDE`, and then knows only the members."""
+        if self.rank in ranks:
+            return self.subset(ranks, name)
+        return Communicator(self.transport, tuple(self.members[r] for r in ranks), OUTSIDE, name)
+
+    def require_member(self) -> None:
+        if self.rank == OUTSIDE:
+            raise ValueError(
+                f"this rank is outside the sub-grid of the ranks {list(self.members)}, so it can "
+                "only make, copy and gather its arrays; put other calls under `if grid.in_grid:`"
+            )
 
     def split(self, color: int, key: int = 0) -> Communicator:
         """The ranks that pass the same `color`, ordered by `key` (`MPI_Comm_split`)."""
@@ -127,10 +143,12 @@ class Communicator:
         """Return every member's small Python value. Use it for set-up, and never inside a step."""
         if active_recording() is not None:
             raise RuntimeError("Python values cannot be exchanged in a recorded step; use arrays")
+        self.require_member()
         return [value] if self.size == 1 else self.transport.allgather_object(self, value)
 
     def agree(self, number: int) -> bool:
         """Whether all members pass the same 64-bit integer. It is a verdict, so no trace has it."""
+        self.require_member()
         if self.size == 1:
             return True
         extremes, take_maxima = self._ballot
@@ -173,6 +191,7 @@ class Request:
 def _post(
     collective: Collective, send: Array, recv: Array, sizes: tuple[int, int], wait: bool
 ) -> Request:
+    collective.comm.require_member()
     if (send.size, recv.size) != sizes or send.dtype != recv.dtype:
         raise ValueError(
             f"{collective.op} needs buffers of one dtype with {sizes[0]} and {sizes[1]} entries, "

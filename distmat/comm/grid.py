@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 
-from distmat.comm.communicator import Communicator
+from distmat.comm.communicator import OUTSIDE, Communicator
 from distmat.comm.world import as_communicator, rank_state
 from distmat.layout.mesh import Dims, Mesh, dims_name, divisors
 from distmat.pictures import Drawable
@@ -21,6 +22,7 @@ class Grid(Drawable):
     Without a `height` it is Elemental's: the first divisor of the rank count p from ⌊√p⌋ up.
     Ranks fill it by columns, or by rows with `order="row"`. Making a grid sends nothing.
     As in Elemental, grids compare by identity: matrices that meet must share one object.
+    A `subgrid` has some `ranks` of its `whole` grid.
 
     | communicator | members         | this rank is       |
     |--------------|-----------------|--------------------|
@@ -58,7 +60,13 @@ class Grid(Drawable):
             )
         self.height, self.width, self.order = int(height), self.size // int(height), order
         self.mesh, self.diagonal_mesh = _meshes(self.height, self.width, order)
-        self.row, self.col = (self.mesh.index(self.rank, (dim,)) for dim in self.mesh.dims)
+        self.in_grid = self.rank != OUTSIDE
+        self.row, self.col = (
+            self.mesh.index(self.rank, (dim,)) if self.in_grid else OUTSIDE
+            for dim in self.mesh.dims
+        )
+        self.whole, self.ranks = self, tuple(range(self.size))
+        self._subgrids: dict[tuple[tuple[int, ...], int], Grid] = {}
 
     @classmethod
     def tall(cls, comm: Any = None) -> Grid:
@@ -67,10 +75,35 @@ class Grid(Drawable):
         squarest = min(h for h in divisors(comm.size) if h * h >= comm.size)
         return cls(comm, _chosen_height(comm.size) or squarest)
 
+    @property
+    def is_of_chosen_shape(self) -> bool:
+        return self.height == _chosen_height(self.size)
+
+    def subgrid(self, ranks: Iterable[int], height: int | None = None) -> Grid:
+        """The grid of some of these ranks, by default as one column. Equal calls give one object.
+
+        Every rank may call this. On the others it is not `in_grid`, and its arrays have no local
+        entries. `copy` moves arrays between all grids that have the same `whole`.
+
+        >>> from distmat import simulate
+        >>> simulate(3, lambda comm: Grid(comm).subgrid([1, 2]).in_grid)
+        [False, True, True]
+        """
+        ranks = list(ranks)
+        if not ranks or len({*ranks}) < len(ranks) or not {*ranks} <= {*range(self.size)}:
+            raise ValueError(
+                f"a sub-grid needs distinct ranks from 0 to {self.size - 1}, not {ranks}"
+            )
+        whole, members = self.whole, tuple(self.ranks[rank] for rank in ranks)
+        if (key := (members, height or len(ranks))) not in whole._subgrids:
+            grid = Grid(whole.comm.seen(members, "sub-grid"), key[1])
+            grid.whole, grid.ranks, whole._subgrids[key] = whole, members, grid
+        return whole._subgrids[key]
+
     def comm_over(self, dims: Dims) -> Communicator:
         """The ranks that differ from this one only along these mesh dimensions."""
         mesh = self.mesh if set(dims) <= set(self.mesh.dims) else self.diagonal_mesh
-        return self.comm.subset(mesh.group(self.rank, dims), dims_name(dims))
+        return self.comm.seen(mesh.group(max(self.rank, 0), dims), dims_name(dims))
 
     @property
     def mc_comm(self) -> Communicator:

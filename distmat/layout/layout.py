@@ -130,7 +130,7 @@ class Layout:
         return self.split_dims + self.partial + tuple(dim for dim, _ in self.root)
 
     def participates(self, rank: int) -> bool:
-        return all(self.mesh.index(rank, (dim,)) == at for dim, at in self.root)
+        return rank in self.mesh and all(self.mesh.index(rank, (d,)) == at for d, at in self.root)
 
     def owned(self, shape: Sequence[int], rank: int) -> Box:
         """The entries that `rank` is responsible for."""

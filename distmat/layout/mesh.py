@@ -45,6 +45,9 @@ class Mesh:
             index = index * extent + point // self._steps[dim] % extent
         return index
 
+    def __contains__(self, rank: int) -> bool:
+        return rank in self._points
+
     def indices(self, dims: Dims) -> dict[int, int]:
         """Return the `index` of every rank."""
         if dims not in self._indices:

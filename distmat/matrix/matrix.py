@@ -112,6 +112,7 @@ class DistMatrix(ElementalMatrix, NumpyMethods):
 
     def to_numpy(self) -> NDArray[Any]:
         """The whole matrix, as a new array on every rank."""
+        self.grid.comm.require_member()
         whole: NDArray[Any] = to_host(self.redistribute((STAR, STAR)).local)
         return whole
 

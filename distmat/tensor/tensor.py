@@ -215,6 +215,7 @@ class DistTensor(DistArray):
 
     def to_numpy(self) -> NDArray[Any]:
         """The whole tensor, as a new array on every rank."""
+        self.grid.comm.require_member()
         shuffle(self, whole := self.like(self.whole_along(*range(self.ndim))))
         array: NDArray[Any] = to_host(whole.local)
         return array

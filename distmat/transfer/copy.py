@@ -9,6 +9,7 @@ import dnnlib
 from distmat.array import DistArray
 from distmat.layout.layout import Layout, box_shape
 from distmat.layout.planner import plan
+from distmat.transfer.between import transfer_between
 from distmat.transfer.moves import Steps, transfer
 from dnnlib.core.memory import overlap, read_only, to_device, to_host
 from dnnlib.core.placeholder import Array
@@ -21,7 +22,8 @@ def start_copy(source: DistArray, target: DistArray, wait: bool = False) -> Call
     """Start target = source, index by index, and return the function that finishes it.
 
     Touch neither array in between. With `wait`, the collectives block, which is faster where there
-    is nothing else to do. A partial source is summed, and a target's halos are filled.
+    is nothing else to do. A partial source is summed, and a target's halos are filled. The two
+    may lie on different sub-grids of one grid.
     """
     with dnnlib.using(target.backend):
         entries, layout = to_device(source.interior, target.backend.device), source.layout.bare
@@ -32,7 +34,11 @@ def start_copy(source: DistArray, target: DistArray, wait: bool = False) -> Call
         if source.order == target.order == "C":  # messages are packed by columns
             entries, local = entries.T, local.T
             shape, layouts = shape[::-1], (layout.T, target.layout.T)
-        steps = transfer(source.grid.comm, shape, layouts, entries, local, wait)
+        if source.grid is target.grid:
+            steps = transfer(source.grid.comm, shape, layouts, entries, local, wait)
+        else:
+            grids = source.grid, target.grid
+            steps = transfer_between(grids, shape, layouts, entries, local, wait)
         if wait:
             _complete(steps)
             return lambda: None

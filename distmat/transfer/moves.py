@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import dnnlib
 from distmat.array import DistArray
 from distmat.comm import collective
-from distmat.comm.communicator import Communicator, Request
+from distmat.comm.communicator import OUTSIDE, Communicator, Request
 from distmat.layout.layout import NO_ENTRIES, Box, Layout, box_shape, common, locate_range
 from distmat.layout.planner import Move, plan
 from dnnlib.core.placeholder import Array
@@ -20,7 +20,7 @@ Steps: TypeAlias = Iterator[Request]
 """Work that pauses after starting each collective, and goes on once that has been waited for."""
 
 
-class _Schedule(NamedTuple):
+class Schedule(NamedTuple):
     """The slices of the local arrays that go to and come from each rank of a move's group."""
 
     group: tuple[int, ...]
@@ -38,7 +38,7 @@ def transfer(
 ) -> Steps:
     """Move an array of global `shape` between two layouts on the ranks of `comm`."""
     moves = plan(*layouts)
-    if 0 in shape:
+    if 0 in shape or comm.rank == OUTSIDE:
         return
     if not moves:
         dnnlib.copy(source, target)
@@ -81,7 +81,7 @@ def start_adding(source: DistArray, target: DistArray, with_own: bool = True) ->
 
 
 @lru_cache(maxsize=4096)
-def _schedule(move: Move, shape: tuple[int, ...], me: int) -> _Schedule:
+def _schedule(move: Move, shape: tuple[int, ...], me: int) -> Schedule:
     source, target = move.source, move.target
     group = source.mesh.group(me, move.dims)
     # Of several replicas, the one that matches the receiver's position sends.
@@ -99,7 +99,7 @@ def _schedule(move: Move, shape: tuple[int, ...], me: int) -> _Schedule:
     held, wanted = source.stored(shape, me), target.stored(shape, me)
     outgoing = shared(source.owned(shape, me), target.along_axes(shape, peers, True), held)
     incoming = shared(wanted, source.along_axes(shape, peers, False), wanted)
-    return _Schedule(group, outgoing, incoming)
+    return Schedule(group, outgoing, incoming)
 
 
 def _views(array: Array, parts: Sequence[tuple[slice, ...]]) -> list[Array]:
@@ -109,13 +109,13 @@ def _views(array: Array, parts: Sequence[tuple[slice, ...]]) -> list[Array]:
 
 
 def _carry_out(
-    move: Move, comm: Communicator, schedule: _Schedule, source: Array, target: Array, wait: bool
+    move: Move, comm: Communicator, schedule: Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
     if move.kind == "filter":  # the adjoint of an all-gather of replicas: keep a part
         dnnlib.copy(source[schedule.outgoing[0]], target[schedule.incoming[0]])
         return
     if move.kind in ("all-to-all", "halo exchange"):
-        yield from _all_to_all(comm, schedule, source, target, wait)
+        yield from all_to_all(comm, schedule, source, target, wait)
         return
     pieces = _views(source, schedule.outgoing) if move.kind == "reduce-scatter" else [source]
     places = _views(target, schedule.incoming) if move.kind == "all-gather" else [target]
@@ -134,9 +134,10 @@ def _carry_out(
     inbox.unpack()
 
 
-def _all_to_all(
-    comm: Communicator, schedule: _Schedule, source: Array, target: Array, wait: bool
+def all_to_all(
+    comm: Communicator, schedule: Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
+    """Exchange the slices of a schedule."""
     pieces = _views(source, schedule.outgoing)
     places = _views(target, schedule.incoming)
     # What stays on this rank goes straight to its place, in one pass with the pieces around it.

@@ -14,7 +14,8 @@ Matrix = TypeVar("Matrix", bound=ElementalMatrix)
 
 def copy(source: ElementalMatrix, target: ElementalMatrix) -> None:
     """Copy one matrix into another, which takes its size."""
-    require_one_grid("copy", source, target)
+    if not _are_on_subgrids(source, target):
+        require_one_grid("copy", source, target)
     start_copy(source, target, wait=True)()
 
 
@@ -62,6 +63,12 @@ def as_summands(source: Matrix, target: ElementalMatrix) -> Matrix:
         summed = [d for d in source.layout.redundant_dims if d not in target.layout.redundant_dims]
         view.mark_partial(tuple(summed))
     return view
+
+
+def _are_on_subgrids(source: object, target: object) -> bool:
+    if not (isinstance(source, ElementalMatrix) and isinstance(target, ElementalMatrix)):
+        return False
+    return source.grid.whole is target.grid.whole
 
 
 def require_one_grid(operation: str, *matrices: ElementalMatrix) -> None:

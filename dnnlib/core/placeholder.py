@@ -79,6 +79,12 @@ class Placeholder:
     def reshape(self, *shape: Any, order: str = "C") -> Placeholder:
         return self._view(lambda array: array.reshape(*shape, order=order, copy=False))
 
+    def view(self, dtype: Any) -> Placeholder:
+        shape, strides, _ = _measure_view(self, lambda array: array.view(dtype))
+        return Placeholder(
+            self.buffer, np.dtype(dtype), shape, strides, self.offset, self.writeable
+        )
+
     def __getitem__(self, key: Any) -> Placeholder:
         parts = key if isinstance(key, tuple) else (key,)
         if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import dnnlib
 from distmat import DistTensor, copy
@@ -44,6 +45,9 @@ class ChannelwiseFullyConnected(TensorLayer):
 
     def split_dims(self) -> Dims:
         return self.output_dims[0]
+
+    def variants(self, axis: str) -> list[dict[str, Any]]:
+        return [{"row_parallel": way} for way in (False, True)[: 1 + (axis == "channel")]]
 
     def setup_data(self) -> None:
         fans = math.prod(self.input_dims[0][1:]), math.prod(self.output_channel_dims)
@@ -99,8 +103,8 @@ class ChannelwiseFullyConnected(TensorLayer):
         dnnlib.gemm(1, signal, self._by_output(self.linearity.array.local), 0, _rows(dx))
         # Each replica of x has a term. They are summed on their way to the parent's blocks.
         dx.mark_partial(dx.layout.redundant_dims)
-        with self.linearity.gradient_term() as dw:
-            dnnlib.gemm(1, signal.T, _rows(x), 0, self._by_output(dw))
+        left, right = (_rows(x), signal) if self.transpose else (signal, _rows(x))
+        self.linearity.add_local_product(left.T, right)
         if self.offset is not None:
             with self.offset.gradient_term() as db:
                 dnnlib.reduce(lambda dy: dy, _rows(dy), out=db.T)

@@ -113,9 +113,9 @@ class Embedding(_BaseEmbedding):
         return Blocked(self.mesh.merged(within_sample(self.mesh), REPLICA), self.input_dims[0])
 
     def finish_weights(self) -> None:
-        is_pretrained = isinstance(self.table.weights.initializer, SafetensorsInitializer)
+        is_pretrained = isinstance(self.weights[0].initializer, SafetensorsInitializer)
         if self.padding_idx is not None and not is_pretrained:
-            table = self.table.weights.values
+            table = self.weights[0].values
             entrywise_map(
                 lambda w, j: fn.where(j == self.padding_idx, 0.0, w),
                 *(table, table.global_cols),
@@ -151,7 +151,8 @@ class DistEmbedding(_BaseEmbedding):
 
     def setup_data(self) -> None:
         self._declare_table((STAR, VC))
-        self.table.weights.trainable &= not self.sparse_sgd
+        self.weights[0].trainable &= not self.sparse_sgd
+        self.mixes_samples = self.sparse_sgd
 
     def input_dist(self, index: int) -> Pair:
         return STAR, STAR

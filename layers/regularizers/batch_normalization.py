@@ -58,6 +58,7 @@ class _BatchNormalization(Layer):
             if self.statistics != "batch"
         ]
         self.keeps_averages = self.statistics == "by_mode"
+        self.mixes_samples = self.statistics != "running"
         self.lost, self.group_size = int(bessel), group_size
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:

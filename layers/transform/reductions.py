@@ -81,6 +81,8 @@ class Variance(Covariance):
 class BatchwiseReduceSum(Layer):
     """A layer that gives every sample the sum over the whole mini-batch. It is its own adjoint."""
 
+    mixes_samples = True
+
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
         entrywise_map(lambda total: total, reduce(lambda x: x, *inputs, axis=1), out=outputs)
 

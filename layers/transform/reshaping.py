@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 import dnnlib
-from distmat import STAR, DistMatrix, copy
+from distmat import STAR, DistMatrix, DistTensor, copy
+from distmat.layout.blocking import axis_names
 from distmat.layout.distribution import Pair
 from distmat.layout.layout import as_slices
+from distmat.layout.mesh import Mesh
 from distmat.tensor.tensor import as_tensor
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.ufuncs import add_rows, take_rows
@@ -23,9 +26,11 @@ from operators.declared.arguments import Ints
 
 
 class Reshape(Identity):
-    """The same entries with other `dims`. The first that is 0 or negative is inferred."""
+    """The same entries with other `dims`. The first that is 0 or negative is inferred.
 
-    can_split_samples = False
+    It heeds a `parallel_strategy` for one axis, if the input has an axis whose blocks hold the same
+    entries. So [tokens, features] becomes [tokens, heads, features] without a message.
+    """
 
     dims: Ints = ()
 
@@ -40,8 +45,40 @@ class Reshape(Identity):
             )
         return tuple(dims)
 
+    def split_dims(self) -> Dims:
+        return self.output_dims[0]
 
-class TensorPermute(WholeSampleLayer):
+    def takes(self, mesh: Mesh) -> bool:
+        return self._input_axis(mesh) is not None
+
+    def input_form(self, index: int) -> Form | None:
+        if self.mesh and (axis := self._input_axis(self.mesh)):
+            return Blocked(self.mesh.merged(within_sample(self.mesh), axis), self.input_dims[0])
+        return self.dist
+
+    def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:
+        self._copy(*inputs, *outputs)
+
+    def bp_compute(self, inputs: Matrices, output_grads: Matrices, input_grads: Matrices) -> None:
+        self._copy(*output_grads, *input_grads)
+
+    def _copy(self, source: DistMatrix, target: DistMatrix) -> None:
+        if self.mesh:
+            dnnlib.copy(source.local.reshape(target.local.shape), target.local)
+        else:
+            copy(source, target)
+
+    def _input_axis(self, mesh: Mesh) -> str | None:
+        (old,), (new,), (name, *others) = self.input_dims, self.output_dims, within_sample(mesh)
+        k, count = axis_names(1 + len(new)).index(name) - 1, mesh.size([name])
+        for j, extent in enumerate(() if others else old):
+            lines_up = extent == new[k] or not (extent % count or new[k] % count)
+            if lines_up and math.prod(old[:j]) == math.prod(new[:k]):
+                return axis_names(1 + len(old))[1 + j]
+        return None
+
+
+class TensorPermute(TensorLayer):
     """A layer whose output's axis k is axis `axes[k]` of the input, as in `numpy.transpose`."""
 
     axes: Ints
@@ -55,11 +92,22 @@ class TensorPermute(WholeSampleLayer):
             )
         return tuple(dims[axis] for axis in self.axes)
 
-    def forward(self, x: Array, y: Array) -> None:
-        dnnlib.copy(self._permuted(x), y)
+    def split_dims(self) -> Dims:
+        return self.output_dims[0]
 
-    def backward(self, x: Array, dy: Array, dx: Array) -> None:
-        dnnlib.copy(dy, self._permuted(dx))
+    def input_form(self, index: int) -> Form | None:
+        """Each axis is split as it will be, so nothing is sent."""
+        if self.mesh is None:
+            return self.dist
+        sample, *names = axis_names(1 + len(self.axes))
+        dims = (names[self.axes[names.index(dim)]] for dim in within_sample(self.mesh))
+        return Blocked(replace(self.mesh, dims=(*dims, sample)), self.input_dims[0])
+
+    def forward(self, x: DistTensor, y: DistTensor) -> None:
+        dnnlib.copy(self._permuted(x.local), y.local)
+
+    def backward(self, x: DistTensor, dy: DistTensor, dx: DistTensor) -> None:
+        dnnlib.copy(dy.local, self._permuted(dx.local))
 
     def _permuted(self, x: Array) -> Array:
         return x.transpose(0, *(1 + axis for axis in self.axes))

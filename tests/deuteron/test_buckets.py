@@ -85,7 +85,7 @@ def test_any_nodes_give_one_ranks_training(ranks, nodes, sharers, variant, monke
     results = simulate(ranks, lambda comm: train(comm, variant))
     for found in results:
         assert_alike(found, expected)
-        shared = found[2].session.machinery.buckets.window
+        shared = found[2].session.machinery.buckets.windows.get(found[2].grid)
         assert (shared.node.size if shared else 0) == sharers
     moments = [m for *_, model in results for m in model.state.matrices.values()]
     assert sum(m.local.size for m in moments) == 3 * sum(w.size for w in expected[1])
@@ -160,7 +160,7 @@ def test_without_room_for_a_window_the_ranks_send_messages():
         results = simulate(2, train)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert results[0][2].session.machinery.buckets.window is None
+    assert not results[0][2].session.machinery.buckets.windows
     assert_alike(results[1], *simulate(1, train))
 
 

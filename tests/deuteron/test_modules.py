@@ -268,7 +268,7 @@ def test_permute_names_its_layer_and_returns_its_dims():
         (lambda x: m.FullyConnectedModule(2, weights=[x]), "must be Weights"),
         (lambda x: m.FullyConnectedModule(2, activation=m.Gelu), "a layer class such as Relu"),
         (lambda x: m.Convolution2dModule(2, 3, padding=(1, 1, 1)), "padding has 3 values"),
-        (lambda x: m.MultiheadAttention(8, 2, subgraph_branches=2), "sub-grids"),
+        (lambda x: m.MultiheadAttention(8, 2, subgraph_branches=3), "cannot share"),
         (lambda x: m.MultiheadAttention(8, 3), "multiple of num_heads"),
         (lambda x: m.MultiheadAttention(8, 2, dropout=1), "less than 1"),
         (lambda x: m.MultiheadAttention(8, 2, bias=True), "bias is added to the attention scores"),

@@ -217,7 +217,7 @@ POOL = {"pool_mode": "max", "pool_dims_i": 2}
         ),
         (lambda x: lbann.WeightedSum(x, x, scaling_factors=1), "one for each"),
         (lambda x: lbann.Constant(), "needs num_neurons"),
-        (lambda x: lbann.Relu(x, grid_tag=1), "sub-grids are not supported"),
+        (lambda x: lbann.Relu(x, grid_tag=-1), "grid_tag must be"),
     ],
 )
 def test_bad_arguments_name_the_layer_and_the_cause(make, complaint):

@@ -13,16 +13,18 @@ from tests.support.grids import on_grid
 IMAGE, SIZE = (2, 2, 3), 12
 
 
-def random_model(seed):
+def random_model(seed, subgrids=0, placed=True):
     """Every layer keeps the size, so that any can follow any."""
-    rng = random.Random(seed)
+    rng, tags = random.Random(seed), random.Random(seed)
 
     def layout():
-        return {"data_layout": rng.choice(["data_parallel", "model_parallel"])}
+        layout = rng.choice(["data_parallel", "model_parallel"])
+        tag = tags.choice([None, None, *range(subgrids + 1)]) if subgrids else None
+        return {"data_layout": layout if placed else None, "grid_tag": tag}
 
     def weights():
         sharding = rng.choice([False, True]), rng.choice(list(lbann.ShardingStrategy))
-        return lbann.Weights(lbann.NormalInitializer(0, 0.3), None, None, None, *sharding)
+        return lbann.Weights(lbann.NormalInitializer(0, 0.3), None, None, None, *sharding * placed)
 
     def image(x):
         return lbann.Reshape(x, dims=IMAGE, **layout())
@@ -66,22 +68,31 @@ def random_model(seed):
     )
 
 
+@pytest.mark.parametrize("how", ["layouts", "sub-grids", "pipeline", "auto"])
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.sweep
-def test_random_graphs_train_alike_on_any_grid(seed):
+def test_random_graphs_train_alike_on_any_grid(seed, how):
     samples = np.random.default_rng(seed).normal(size=(5, SIZE))
 
     def work(grid):
-        model = random_model(seed)
+        model = random_model(seed, {"sub-grids": 3, "pipeline": 2}.get(how, 0), how != "auto")
+        model.micro_batch_size = 2 if how == "pipeline" else None
         optimizer = [lbann.SGD(0.05, 0.5), lbann.HypergradientAdam(0.01, 1e-4, eps=0.01)][seed % 2]
-        model.setup(5, optimizer=optimizer, grid=grid, dtype="float64", backend="numpy")
+        model.setup(
+            5,
+            optimizer=optimizer,
+            grid=grid,
+            dtype="float64",
+            backend="numpy",
+            **({"parallel": "auto"} if how == "auto" else {}),
+        )
         losses = [model.train_step({"samples": samples}) for _ in range(3)]
         return np.concatenate([losses, *(w.ravel() for w in model.get_weights().values())])
 
     (expected,) = on_grid((1, 1), work)
     assert expected[0] != expected[2]
     first, *others = on_grid([(2, 2), (3, 1), (2, 3), (1, 2), (3, 2)][seed % 5], work)
-    assert_allclose(first, expected, rtol=1e-9, atol=1e-11)
+    assert_allclose(first, expected, rtol=1e-10, atol=1e-11)
     assert all(np.array_equal(first, other) for other in others)
 
 

@@ -61,7 +61,6 @@ _MISSING = {
     "External": "write the layer in Python, as a subclass of Layer",
     "UniformHash": "use Uniform for random numbers",
     "CategoricalRandom DiscreteRandom": "LBANN deprecates it too; build it from Uniform",
-    "Cross_Grid_Sum Cross_Grid_Sum_Slice": "there are no sub-grids; use a data_layout instead",
     """LTFB RandomPairwiseExchange TruncationSelectionExchange RegularizedEvolution
     MetaLearningStrategy MutationStrategy CallbackLTFB CallbackPerturbAdam CallbackPerturbDropout
     CallbackPerturbLearningRate CallbackPerturbWeights""": "a run trains one model",

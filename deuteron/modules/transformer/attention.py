@@ -25,6 +25,9 @@ class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
     [H, S, T] with `batch_heads`, which computes all heads in one product, and else [S, T]. A mask
     of ones and zeros would hide nothing, so it is refused.
 
+    With `subgraph_branches`, that many sub-grids divide the heads, which are then not batched. The
+    mask may be a list, with one for each.
+
     `query_weights`, `key_weights`, `value_weights` and `output_weights` are each a matrix, Glorot
     normal, and a bias of zeros, named as in `<name>_query_matrix`. With `self_attention` the
     first three are stacked as `qkv_weights`, like PyTorch's `in_proj_weight` and `in_proj_bias`.
@@ -44,11 +47,6 @@ class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
     ) -> None:
         super().__init__(name)
         with self._checking():
-            if subgraph_branches > 0:
-                raise ValueError(
-                    f"subgraph_branches={subgraph_branches} would run heads on sub-grids, which "
-                    "are not supported; leave it at 0"
-                )
             self.embed_dim = checked_count("embed_dim", embed_dim, least=1)
             self.num_heads = checked_count("num_heads", num_heads, least=1)
             if embed_dim % num_heads:
@@ -56,10 +54,15 @@ class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
                     f"{num_heads} heads cannot share embed_dim={embed_dim} equally; make it a "
                     "multiple of num_heads"
                 )
+            self.subgraph_branches = checked_count("subgraph_branches", subgraph_branches, least=0)
+            if num_heads % max(subgraph_branches, 1):
+                raise ValueError(
+                    f"{subgraph_branches} subgraph_branches cannot share {num_heads} heads equally"
+                )
             self.dropout, self.bias = checked_dropout(dropout), _checked_addend("bias", bias)
         self.head_dim = embed_dim // num_heads
-        self.self_attention, self.separate_heads = self_attention, not batch_heads
-        self.subgraph_branches, self.positional_encoding = 0, positional_encoding
+        self.self_attention, self.positional_encoding = self_attention, positional_encoding
+        self.separate_heads = not batch_heads or subgraph_branches > 0
         if self_attention:
             self.qkv_weights = self._affine_weights("qkv")
         else:
@@ -73,13 +76,16 @@ class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
         queries: Layer,
         keys: Layer,
         values: Layer,
-        mask: Layer | None = None,
+        mask: Any = None,
         seqlen: int | None = None,
         **options: Any,
     ) -> Layer:
         """Add the layers. `seqlen` is for the positional encoding; `options` go to each layer."""
         with self._checking():
-            mask = _checked_addend("mask", mask)
+            if not (self.subgraph_branches and isinstance(mask, list)):
+                mask = _checked_addend("mask", mask)
+            elif len(mask) != self.subgraph_branches:
+                raise ValueError("a list of masks needs one for each of the subgraph_branches")
             if self.self_attention and not (queries is keys is values):
                 raise ValueError(
                     "with self_attention=True, the queries, keys and values must be one layer; "
@@ -120,7 +126,7 @@ class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
         return new.Reshape(new.TensorPermute(y, axes=(1, 0, 2)), dims=(-1, self.embed_dim))
 
     def dot_product_attn_separate_heads(
-        self, name: str, q: Layer, k: Layer, v: Layer, mask: Layer | None, **options: Any
+        self, name: str, q: Layer, k: Layer, v: Layer, mask: Any, **options: Any
     ) -> Layer:
         """Attend with separate layers for each head."""
         new = Builder(**options)
@@ -128,10 +134,13 @@ class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
             new.split(x, self.num_heads, self.head_dim, axis=1, name=f"{name}_{what}_slice")
             for x, what in ((q, "queries"), (k, "keys"), (v, "values"))
         )
-        heads = [
-            self._attend(new, f"{name}_head{h}", qs[h], ks[h], vs[h], mask)
-            for h in range(self.num_heads)
-        ]
+        heads = []
+        for h in range(self.num_heads):
+            branch = h * self.subgraph_branches // self.num_heads
+            there = Builder(**options | {"grid_tag": 1 + branch}) if self.subgraph_branches else new
+            own = mask[branch] if isinstance(mask, list) else mask
+            heads.append(self._attend(there, f"{name}_head{h}", qs[h], ks[h], vs[h], own))
+        new = Builder(**options | {"grid_tag": 0}) if self.subgraph_branches else new
         return new.Concatenation(heads, axis=1, name=f"{name}_heads_concat")
 
     def _attend(

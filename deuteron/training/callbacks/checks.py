@@ -155,7 +155,7 @@ class _Probe:
         self._aim = self._session.machinery.aims.whole
         own = self._session.network.weights
         self.trained = [w for w in own if w.trainable and w in self._aim.allowed]
-        self._original = {weights: weights.values.to_numpy() for weights in self.trained}
+        self._original = {weights: weights.values.gather() for weights in self.trained}
 
     def move(self, shift: float) -> dict[Weights, NDArray[Any]]:
         """Go to a point near the model's weights, and return the gradients there."""
@@ -167,7 +167,7 @@ class _Probe:
             for weights, values in self.values.items():
                 weights.share.assign(values)
         results = self._session.run(self._kind._replace(purpose="gradients"), self._batch)
-        return {weights: gradient.to_numpy() for weights, gradient in results.gradients.items()}
+        return {weights: gradient.gather() for weights, gradient in results.gradients.items()}
 
     def objective_with(self, weights: Weights, place: tuple[int, ...], value: float) -> float:
         self._set(weights, place, value)

@@ -104,7 +104,7 @@ class CallbackDumpWeights(Callback):
                     own = folder / f"{name}_rank{comm.rank}.bin"
                     write_file(own, partial(write_binary, to_host(values.local)))
             else:
-                write_in_run(run, folder / f"{name}.{suffix}", partial(write, values.to_numpy()))
+                write_in_run(run, folder / f"{name}.{suffix}", partial(write, values.gather()))
 
 
 class CallbackDumpGradients(Callback):
@@ -123,7 +123,7 @@ class CallbackDumpGradients(Callback):
         if (step := run.step - 1) % max(self.interval, 1) == 0:
             for weights, gradient in run.results.gradients.items():
                 name = f"model0-epoch{run.epoch}-step{step}-{file_name(weights.name)}-Gradient.txt"
-                write = partial(_write_text, gradient.to_numpy())
+                write = partial(_write_text, gradient.gather())
                 write_in_run(run, Path(self.basename + name), write)
 
 

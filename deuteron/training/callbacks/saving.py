@@ -40,7 +40,7 @@ class CallbackSaveModel(Callback):
             return
         folder = model_folder(self.dir, run)
         for weights in run.network.weights:
-            write = partial(write_binary, weights.values.to_numpy())
+            write = partial(write_binary, weights.values.gather())
             write_in_run(run, folder / _weights_file(weights), write)
 
 

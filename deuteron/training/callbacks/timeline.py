@@ -14,7 +14,7 @@ import numpy as np
 import dnnlib
 from deuteron.engine.phases import COMPILING
 from deuteron.explanation import timeline
-from deuteron.explanation.tables import as_text
+from deuteron.tables import as_text
 from deuteron.training.trainer import Callback, Run
 from distmat import Communicator
 from distmat.comm.collective import pieces

@@ -40,6 +40,7 @@ def axes_of(a: Any) -> Axes:
 def with_axes(matrix: Any, axes: Axes) -> Any:
     """The matrix itself, a vector or a number. It has the extent 1 along the other axes."""
     if not axes:
+        matrix.grid.comm.require_member()
         return to_host(read_proxy(matrix, (STAR, STAR)).local)[0, 0]
     return matrix if len(axes) == 2 else matrix._as_vector(*axes)
 

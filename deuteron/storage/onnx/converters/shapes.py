@@ -28,6 +28,13 @@ def _slice(graph: Graph, layer: layers.Slice, x: Value) -> list[Value]:
     return [graph.slice(x, 1 + layer.cut_axis, *ends) for ends in itertools.pairwise(layer.points)]
 
 
+@converter(layers.Cross_Grid_Sum_Slice)
+def _sum_slice(graph: Graph, layer: Layer, *inputs: Value) -> list[Value]:
+    total, (*outer, width) = graph.op("Sum", *inputs), layer.output_dims[0]
+    starts = range(0, width * len(layer.output_dims), width)
+    return [graph.slice(total, 1 + len(outer), start, start + width) for start in starts]
+
+
 @converter(layers.StridedSlice)
 def _strided_slice(graph: Graph, layer: layers.StridedSlice, x: Value) -> Value:
     (dims,), parts = layer.input_dims, [part for part in layer.parts if part is not None]

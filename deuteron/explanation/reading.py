@@ -6,28 +6,23 @@ It is the recording that training would replay, so its messages are exact by con
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
+import os
 from typing import Any
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from deuteron.engine.buckets import Buckets
-from deuteron.engine.network import Network
+from deuteron.engine.memory import node_layout
+from deuteron.engine.network import Arrangement, Network
 from deuteron.engine.phases import phase_of
 from deuteron.engine.session import Session
 from deuteron.engine.step import Purpose, RecordedStep, StepKind
 from deuteron.explanation.costs import Explanation, LayerCost, Memory, Transfer, WeightsCost
-from deuteron.optimizers import Optimizer
-from deuteron.runtime.hooks import recorded_hooks
-from deuteron.runtime.model import BaseModel
-from deuteron.runtime.setup import InputDims, checked_micro_batch_size, new_network
+from deuteron.planning.machine import Estimate, Machine
+from deuteron.planning.rehearsal import Rehearsal
+from deuteron.runtime.parallel import FreeGrid, Parallel, grid_of, machine_for, plan_for
 from distmat import Communicator, DistArray, Grid
 from distmat.comm.communicator import Message
 from distmat.comm.tracing import Event
 from distmat.comm.world import planned_world
 from distmat.layout.planner import Move
-from dnnlib import Backend, get_backend
 from dnnlib.core.memory import without_collection
 from dnnlib.core.profiling import Path
 from dnnlib.recording.fusion import JOINT
@@ -38,16 +33,17 @@ from operators.declared.arguments import checked_count
 
 MOST_RANKS = 2**20
 
-_ELSEWHERE = np.empty(0, np.uint8)  # as a buffer's storage, it keeps that out of the arena
-
 
 def planned_grid(grid: Any, rank: int | None = None) -> Grid:
     """Make a grid of ranks that do not exist, as one of them sees it."""
-    grid = Grid.tall() if grid is None else grid
+    grid = FreeGrid.tall() if grid is None else grid
     if isinstance(grid, Grid):
-        return Grid(_ranks(grid.size, grid.rank if rank is None else rank), grid.height, grid.order)
+        ranks = _ranks(grid.size, grid.rank if rank is None else rank)
+        return type(grid)(ranks, grid.height, grid.order)
     if not isinstance(grid, tuple | list):
-        return Grid.tall(_ranks(checked_count("grid, as a number of ranks,", grid, 1), rank or 0))
+        return FreeGrid.tall(
+            _ranks(checked_count("grid, as a number of ranks,", grid, 1), rank or 0)
+        )
     if len(grid) != 2:
         raise ValueError(f"grid must be (rows, columns) or a number of ranks, not {grid!r}")
     height, width = (checked_count("each side of the grid", side, 1) for side in grid)
@@ -62,58 +58,54 @@ def _ranks(size: int, rank: int) -> Communicator:
     return planned_world(size, rank)
 
 
-def planner(
-    model: BaseModel,
-    batch_size: int,
-    input_dims: InputDims,
-    optimizer: Optimizer | None,
-    dtype: DTypeLike,
-    backend: str | Backend | None,
-    objective: str | None = None,
-    only: Any = None,
-) -> Callable[[Grid], Explanation]:
-    """Make a function that explains the model's step with these settings, on any grid."""
-    batch_size = checked_count("batch_size", batch_size, least=1)
-    micro_batch_size = checked_micro_batch_size(model)
-    backend, hooks = get_backend(backend), recorded_hooks(model.callbacks)
-
-    def planned_session(grid: Grid) -> Session:
-        """Make a session whose weights and optimizer state are placeholders."""
-        network = new_network(model, input_dims, dtype, backend, grid)
-        with Recording():
-            session = Session(network, Buckets(network), batch_size, 0, backend, micro_batch_size)
-            session.set_optimizer(optimizer)
-        session.set_hooks(hooks)
-        for weights in network.weights:
-            for matrix in (weights.values, *_state(session, weights)):
-                matrix.local.buffer.storage = _ELSEWHERE
-        return session
-
-    def explain(grid: Grid) -> Explanation:
-        with without_collection():
-            session = planned_session(grid)
-            purpose: Purpose = "train" if session.can_train else "gradients"
-            name = next(iter(session.network.objectives)) if objective is None else objective
-            aim = session.machinery.aims.find(name, only)
-            step = RecordedStep(session.machinery, StepKind(purpose, batch_size, aim=aim))
-            rows = _Rows(session, step)
-            events, kernels = rows.add_transfers(step.recording), rows.add_kernels(step)
-        stored = [weights for row in rows.all for weights in row.weights]
-        kept = sum(w.bytes for w in stored), sum(w.state_bytes for w in stored)
-        return Explanation(
-            events,
-            grid=(grid.height, grid.width),
-            rank=grid.rank,
-            batch_size=batch_size,
-            dtype=session.network.dtype.name,
-            backend=backend.name,
-            layers=rows.all,
-            kernels=kernels,
-            memory=Memory(*kept, step.nbytes),
-            _on_ranks=lambda count: explain(planned_grid(count)),
+def explain(
+    rehearsal: Rehearsal, grid: Grid, parallel: Parallel, objective: str | None, only: Any
+) -> Explanation:
+    """Explain a step on a `planned_grid`. With "auto", it is on nodes like this one."""
+    plan, arrangement = None, Arrangement()
+    if parallel is not None:
+        machine = parallel if isinstance(parallel, Machine) else None
+        machine = machine or machine_for(
+            None, rehearsal, _such_nodes(grid, rehearsal.backend.device)
         )
+        plan = plan_for(parallel, rehearsal, grid, machine)
+        grid, arrangement = grid_of(plan, grid), plan.arrangement
 
-    return explain
+    def kinds(session: Session) -> list[StepKind]:
+        purpose: Purpose = "train" if session.can_train else "gradients"
+        name = next(iter(session.network.objectives)) if objective is None else objective
+        return [StepKind(purpose, session.batch_size, aim=session.machinery.aims.find(name, only))]
+
+    def estimate(machine: Machine, ranks: int | None) -> Estimate:
+        where = (planned_grid(ranks), Arrangement()) if ranks else (grid, arrangement)
+        found = rehearsal.forecast(*where, machine, kinds)
+        return Estimate((where[0].height, where[0].width), *found[:3])
+
+    with without_collection():
+        session = rehearsal.session(grid, arrangement)
+        rows = _Rows(session, step := RecordedStep(session.machinery, *kinds(session)))
+        events, kernels = rows.add_transfers(step.recording), rows.add_kernels(step)
+    stored = [weights for row in rows.all for weights in row.weights]
+    kept = sum(w.bytes for w in stored), sum(w.state_bytes for w in stored)
+    return Explanation(
+        events,
+        grid=(grid.height, grid.width),
+        rank=grid.rank,
+        batch_size=rehearsal.batch_size,
+        dtype=rehearsal.dtype,
+        backend=rehearsal.backend.name,
+        layers=rows.all,
+        kernels=kernels,
+        memory=Memory(*kept, step.nbytes),
+        plan=plan,
+        _estimate=estimate,
+    )
+
+
+def _such_nodes(grid: Grid, device: str) -> tuple[int, int]:
+    """The ranks and the memory of nodes like this one, with a rank for each core or GPU."""
+    memory = node_layout(planned_world(1), device)[1]
+    return min(grid.size, os.cpu_count() or 1) if device == "cpu" else 1, memory
 
 
 class _Rows:
@@ -153,13 +145,13 @@ class _Rows:
             self._owner(label, regions).transfers.append(transfer)
         return [message.event for message in messages.values()]
 
-    def add_kernels(self, step: RecordedStep) -> list[tuple[int, int]]:
-        kernels = []
+    def add_kernels(self, step: RecordedStep) -> int:
+        kernels = 0
         for call in step.plan.calls:
             if call.kernel.subject(call.arguments) is not None:
                 continue
             flops = call.kernel.flops(**call.arguments) if call.kernel.flops else 0
-            kernels.append((flops, sum(array.nbytes for array in call.arrays())))
+            kernels += 1
             names = call.label.split(JOINT)
             row = self._owner(names[0], call.regions)
             row.flops += flops
@@ -181,7 +173,7 @@ class _Rows:
 def _new_row(layer: Layer, network: Network, step: RecordedStep) -> LayerCost:
     inputs = (
         form or source.layer.output_form(source.output)
-        for source, form, _ in network.deliveries[layer]
+        for source, form, *_ in network.deliveries[layer]
     )
     return LayerCost(
         layer.name,

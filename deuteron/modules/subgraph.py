@@ -1,0 +1,148 @@
+"""Attention whose heads run on sub-grids, at the same time (LBANN's sub-graph parallelism).
+
+Of `branches` sub-grids, each takes as many consecutive heads. A head has `d_kv` features, by default
+embed_dim / num_heads. A mask is a layer, or maps each branch's tag, from 1, to one. The three
+classes differ in how much more lies on the sub-grids.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import layers
+from deuteron.modules.building import Builder, checked_dropout
+from deuteron.modules.module import Module, Named
+from layers import Layer, Weights
+from operators.declared.arguments import checked_count
+
+__path__: list[str] = []  # in LBANN it is a package, whose `transformer` has these classes
+
+_ROLES = "query", "key", "value", "output"
+
+
+class _Branching(Named, Module[Any]):
+    _on_subgrids: Sequence[str] = ()  # the affine maps of which each branch has its own
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        branches: int,
+        dropout: float = 0.0,
+        d_kv: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        with self._checking():
+            self.embed_dim = checked_count("embed_dim", embed_dim, least=1)
+            self.num_heads = checked_count("num_heads", num_heads, least=1)
+            self.branches = checked_count("branches", branches, least=bool(self._on_subgrids))
+            if embed_dim % num_heads or num_heads % max(branches, 1):
+                raise ValueError(
+                    f"branches must divide num_heads, and that embed_dim, unlike {branches}, "
+                    f"{num_heads} and {embed_dim}"
+                )
+            self.dropout = checked_dropout(dropout)
+            self.head_dim = checked_count("d_kv", d_kv or embed_dim // num_heads, least=1)
+        self.inner_dim = self.head_dim * num_heads
+        for role in _ROLES:
+            each = [self._affine_weights(f"head{k}_{role}") for k in range(branches)]
+            own = each if role in self._on_subgrids else self._affine_weights(role)
+            setattr(self, f"{role}_weights", own)
+
+    def forward(self, queries: Any, keys: Any, values: Any, mask: Any = None) -> Any:
+        name, count = self._next_instance(), max(self.branches, 1)
+        given = zip((queries, keys, values), _ROLES, strict=False)
+        heads = list(zip(*(self._heads(x, role, name) for x, role in given), strict=True))
+        share, results = self.num_heads // count, []
+        for k in range(count):
+            own = mask if mask is None or isinstance(mask, Layer) else mask[k + 1]
+            new = Builder(grid_tag=k + 1) if self.branches else Builder()
+            mine = range(k * share, (k + 1) * share)
+            ys = [self._attend(new, f"{name}_head{h}", *heads[h], own) for h in mine]
+            results.append(new.Concatenation(ys, axis=1))
+        if "output" in self._on_subgrids:
+            return self._summed(results, "output", self.embed_dim, name)
+        whole = layers.Concatenation(results, axis=1, grid_tag=0 if self.branches else None)
+        return self._affine(whole, vars(self)["output_weights"], self.embed_dim, name)
+
+    def _heads(self, x: Any, role: str, name: str) -> list[Layer]:
+        if role in self._on_subgrids:
+            parts = self._summed(x, role, self.inner_dim, name)
+        else:
+            weights = vars(self)[f"{role}_weights"]
+            parts = [self._affine(x, weights, self.inner_dim, f"{name}_{role}_fc")]
+        return [
+            head
+            for k, part in enumerate(parts)
+            for head in Builder().split(
+                part, self.num_heads // len(parts), self.head_dim, 1, f"{name}_{role}_slice{k}"
+            )
+        ]
+
+    def _summed(self, parts: Sequence[Layer], role: str, width: int, name: str) -> list[Layer]:
+        """An affine map of features that lie in slices on the sub-grids, as its result then does."""
+        if isinstance(parts, Layer) or len(parts) != self.branches:
+            with self._checking():
+                raise ValueError(f"its {role} must be a list with a layer for each of its branches")
+        terms = [
+            self._affine(part, weights, width, f"{name}_{role}_fc{k}")
+            for k, (part, weights) in enumerate(
+                zip(parts, vars(self)[f"{role}_weights"], strict=True)
+            )
+        ]
+        total = layers.Cross_Grid_Sum_Slice(terms)
+        return [layers.Identity(total, grid_tag=k + 1) for k in range(self.branches)]
+
+    def _attend(
+        self, new: Builder, name: str, q: Layer, k: Layer, v: Layer, mask: Layer | None
+    ) -> Layer:
+        scores = new.MatMul(q, k, transpose_b=True, name=f"{name}_matmul")
+        scores = new.Scale(scores, constant=1 / math.sqrt(self.head_dim))
+        p = new.ChannelwiseSoftmax(scores if mask is None else new.Sum(scores, mask))
+        return new.MatMul(new.drop(p, self.dropout, f"{name}_drop"), v, name=name)
+
+    def _affine(self, x: Layer, weights: list[Weights], width: int, name: str) -> Layer:
+        return layers.ChannelwiseFullyConnected(
+            x, weights=weights, output_channel_dims=(width,), name=name
+        )
+
+    def _affine_weights(self, role: str) -> list[Weights]:
+        return [
+            Weights(layers.GlorotNormalInitializer(), name=f"{self.name}_{role}_matrix"),
+            Weights(layers.ConstantInitializer(value=0.0), name=f"{self.name}_{role}_bias"),
+        ]
+
+
+class MultiheadAttention(_Branching, prefix="multiheadattentionsg"):
+    """Attention with just its heads on sub-grids. It takes three layers, and gives one."""
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        branches: int = 0,
+        d_kv: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(embed_dim, num_heads, branches, 0.0, d_kv, name)
+
+
+class MultiheadAttentionAllSubGraph(_Branching, prefix="multiheadattentionasg"):
+    """Attention that takes three layers, and gives a list: each sub-grid's slice of the features.
+
+    Each branch has an output map of its own for its heads, and their results are summed.
+    """
+
+    _on_subgrids = ("output",)
+
+
+class MultiheadAttentionAllSubGraphInputSubGrids(_Branching, prefix="multiheadattentionasgisg"):
+    """Attention whose three inputs and whose result are lists: each sub-grid's features."""
+
+    _on_subgrids = _ROLES
+
+
+MultiheadAttentionSubGraph = MultiheadAttention

@@ -1,0 +1,262 @@
+"""Finding the fastest arrangement that fits.
+
+The settings that concern all layers are few, so they are tried in turn, the most hopeful first,
+until none can win. For each, `layouts` finds the best placements. The best candidates are then
+rehearsed, since a sum of prices misses what is fused, and what shares memory.
+
+No clock is read. The limits on the search count work, so the same inputs give the same plan.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from deuteron.engine.memory import LIMIT_VARIABLE, in_units
+from deuteron.engine.network import Arrangement
+from deuteron.engine.schedule import default_micro_batch_size
+from deuteron.engine.session import Session
+from deuteron.engine.step import StepKind, targets
+from deuteron.planning.candidate import Candidate, Setting
+from deuteron.planning.layouts import Layouts
+from deuteron.planning.machine import Machine
+from deuteron.planning.outline import Outline
+from deuteron.planning.plan import Plan
+from deuteron.planning.prices import Pricing
+from deuteron.planning.rehearsal import Forecast, Rehearsal
+from distmat import Grid
+from distmat.comm.world import planned_world
+from distmat.layout.blocking import UnfitGrid
+from distmat.layout.mesh import divisors
+from dnnlib.core.memory import without_collection
+
+_MOST_PRICES = 1500  # recordings of a layer or a link, once something fits
+_MOST_TURNS = 2500  # of a layer in all rehearsals, once something fits
+_MOST_STAGES = 32
+_DOUBT = 1.15  # how far a sum of prices may be from a rehearsal
+_RENTS = 0.01, 0.1, 0.5, 2, 10, 1000  # the price of all memory, in steps
+
+
+def best_plan(rehearsal: Rehearsal, grid: Grid, machine: Machine, keeps_grid: bool) -> Plan:
+    """Plan for the ranks of a grid. Unless it `keeps_grid`, the plan chooses their shape too."""
+    with without_collection():
+        return _Search(rehearsal, grid, machine, keeps_grid).best()
+
+
+def plan_as_placed(rehearsal: Rehearsal, grid: Grid, machine: Machine) -> Plan:
+    """Tell the costs of a model's own placement."""
+    with without_collection():
+        return _Search(rehearsal, grid, machine, True).as_placed()
+
+
+class _Search:
+    def __init__(
+        self, rehearsal: Rehearsal, grid: Grid, machine: Machine, keeps_grid: bool
+    ) -> None:
+        self._rehearsal, self._machine, self._ranks = rehearsal, machine, grid.size
+        self._grid = Grid(planned_world(grid.size), grid.height, grid.order)
+        session = rehearsal.session(self._grid, Arrangement())
+        kinds, aim_of = self._kinds(session), session.machinery.aim_of
+        ends = [x for kind in kinds for x in targets(aim_of(kind), kind.purpose, kind.outputs)]
+        self._outline = outline = Outline(session.network, ends, kinds[0].purpose == "train")
+        self._keeps_grid = keeps_grid or outline.has_tags
+        self._divides = not (outline.mixes_samples or rehearsal.micro_batch_size)
+        self._weights = sum(w.values.size * w.dtype.itemsize for w in session.network.weights)
+        self._known: dict[Any, Any] = {}
+        self._forecasts: dict[str, Forecast] = {}
+        self._rehearsed = 0
+
+    def best(self) -> Plan:
+        limit, excess = self._machine.memory, _DOUBT
+        while True:
+            candidates = sorted(self._candidates(limit / excess), key=lambda c: c.seconds)
+            if winner := self._winner(candidates):
+                return self._plan(winner)
+            leanest = min(candidates, key=lambda c: c.node_memory)
+            need = self._forecast(leanest).node_memory
+            if need <= limit:
+                return self._plan(leanest)
+            if leanest.node_memory * excess > limit or excess > 16:
+                raise MemoryError(self._what_would_fit(leanest, need))
+            excess *= 2
+
+    def as_placed(self) -> Plan:
+        batch, network = self._rehearsal.batch_size, self._outline.network
+        size = min(
+            self._rehearsal.micro_batch_size or default_micro_batch_size(network, batch), batch
+        )
+        setting = Setting(1, 0, -(-batch // size), size, self._grid.height)
+        return self._plan(next(self._ladder(setting, math.inf)))
+
+    def _candidates(self, limit: float) -> list[Candidate]:
+        """Try the settings in the order of their bounds. Less memory may call for more turns."""
+        one = Pricing(self._machine, self._rehearsal.optimizer, 1, False, 0)
+        flops = Layouts(self._outline, one, (1, 1), 0, self._known).costs(_FirstOptions())
+        perfect = sum(cost.price.flops for cost in flops.values()) / self._machine.flop_rate
+
+        def entry(s: Setting) -> tuple[float, Setting]:
+            replicas = self._ranks // s.stages // s.ways
+            samples = -(-s.micro_batch_size // replicas) * (s.turns + s.stages - 1)
+            return perfect * samples / s.stages / s.ways, s
+
+        queue, found, best = sorted(map(entry, set(self._settings()))), [], math.inf
+        seen, unfit = {setting for _, setting in queue}, None
+        while (
+            queue and queue[0][0] < best and (len(self._known) < _MOST_PRICES or best == math.inf)
+        ):
+            setting = heapq.heappop(queue)[1]
+            try:
+                ladder = list(self._ladder(setting, limit))
+            except UnfitGrid as error:  # a split by hand does not divide such a stage
+                unfit = error
+                continue
+            found += ladder
+            best = min([best, *(c.seconds for c in ladder if c.node_memory <= limit)])
+            if (over := ladder[0].node_memory / limit) > 1 and self._divides:
+                more = self._setting(*setting[:2], setting.turns * 2 ** math.ceil(math.log2(over)))
+                if more not in seen:
+                    seen.add(more)
+                    heapq.heappush(queue, entry(more))
+        if unfit and not found:
+            raise unfit
+        return found
+
+    def _settings(self) -> Iterator[Setting]:
+        outline = self._outline
+        most = 1 if outline.has_tags else min(len(outline.segments), _MOST_STAGES)
+        for stages in (count for count in divisors(self._ranks) if count <= max(most, 1)):
+            depth = outline.network.num_stages if outline.has_tags else stages
+            counts = {2 * depth, 4 * depth, 8 * depth} if depth > 1 else {1}
+            for ways in divisors(self._ranks // stages):
+                for turns in counts | {1} if outline.has_tags else counts:
+                    yield self._setting(stages, ways, turns if self._divides else 1)
+
+    def _setting(self, stages: int, ways: int, turns: int) -> Setting:
+        batch, replicas = self._rehearsal.batch_size, self._ranks // stages // ways
+        size = min(
+            self._rehearsal.micro_batch_size or -(-batch // (turns * replicas)) * replicas, batch
+        )
+        height = self._grid.height if self._keeps_grid else ways
+        return Setting(stages, ways, -(-batch // size), size, height)
+
+    def _ladder(self, setting: Setting, limit: float) -> Iterator[Candidate]:
+        """Yield the fastest candidate, and then ever leaner ones for as long as they do not fit."""
+        outline, machine, ranks = self._outline, self._machine, self._ranks // setting.stages
+        height = max(h for h in divisors(ranks) if h <= setting.height)
+        footprint = 2 * self._weights / self._ranks
+        pricing = Pricing(
+            machine,
+            self._rehearsal.optimizer,
+            setting.micro_batch_size,
+            setting.turns > 1,
+            footprint,
+        )
+        shape = None if outline.has_tags else (ranks, height)
+        layouts = Layouts(outline, pricing, shape, setting.ways, self._known)
+        tables = layouts.tables(setting.turns, min(setting.turns, setting.stages))
+        scale, tried = 0.0, []
+        for rent in (0, *_RENTS):
+            if (picks := layouts.cheapest(*tables, rent * scale)) in tried:
+                continue
+            tried.append(picks)
+            costs = layouts.costs(picks)
+            for share in (0, 0.25, 0.5, 0.75, 1) if outline.backward else (0,):
+                yield (candidate := Candidate(outline, setting, costs, share, machine))
+                if candidate.node_memory <= limit:
+                    break
+            if candidate.node_memory <= limit and not share:
+                return
+            scale = scale or candidate.seconds * machine.ranks_per_node / max(
+                candidate.node_memory, 1
+            )
+
+    def _winner(self, candidates: list[Candidate]) -> Candidate | None:
+        """Rehearse candidates, fastest first, as long as one may fit and be the best."""
+        fitting: list[Candidate] = []
+        excess, limit = 1 / _DOUBT, self._machine.memory
+        for candidate in candidates:
+            if fitting and candidate.seconds > _DOUBT * fitting[0].seconds:
+                break
+            is_affordable = self._rehearsed + self._effort(candidate) <= _MOST_TURNS
+            if candidate.node_memory * excess <= limit and (is_affordable or not fitting):
+                if (need := self._forecast(candidate).node_memory) <= limit:
+                    fitting.append(candidate)
+                else:
+                    excess = need / candidate.node_memory
+        return min(fitting, key=lambda c: self._forecast(c).seconds, default=None)
+
+    def _turns_to_rehearse(self, candidate: Candidate) -> int:
+        """All, or else enough to fill the pipeline. The later ones repeat those."""
+        turns = candidate.setting.turns
+        return (
+            turns
+            if turns * len(candidate.costs) < _MOST_TURNS / 2
+            else min(turns, candidate.depth + 2)
+        )
+
+    def _effort(self, candidate: Candidate) -> int:
+        each_rank = 1 + candidate.setting.stages / 8  # follows the other stages' layers too
+        return int(self._turns_to_rehearse(candidate) * len(candidate.costs) * each_rank)
+
+    def _forecast(self, candidate: Candidate) -> Forecast:
+        setting, machine, arrangement = candidate.setting, self._machine, candidate.arrangement
+        if (key := repr((arrangement, setting.height))) in self._forecasts:
+            return self._forecasts[key]
+        if self._effort(candidate) > _MOST_TURNS:
+            memory = int(_DOUBT * candidate.node_memory)
+            return Forecast(candidate.seconds, 0, memory // machine.ranks_per_node, memory)
+        self._rehearsed += self._effort(candidate)
+        rest = setting.turns - (turns := self._turns_to_rehearse(candidate))
+        size = min(turns * setting.micro_batch_size, self._rehearsal.batch_size)
+        grid = Grid(planned_world(self._ranks), setting.height, self._grid.order)
+        found = replace(self._rehearsal, batch_size=size).forecast(
+            grid, arrangement, machine, self._kinds
+        )
+        fed = rest * candidate.fed + found.memory // 50 * bool(rest)  # and the arena's gaps vary
+        self._forecasts[key] = Forecast(
+            found.compute + rest * candidate.turn,
+            found.communication,
+            found.memory + fed,
+            found.node_memory + fed * min(machine.ranks_per_node, self._ranks),
+        )
+        return self._forecasts[key]
+
+    def _kinds(self, session: Session) -> list[StepKind]:
+        """The steps to plan for: those of training, or without an optimizer a prediction."""
+        network, size = session.network, session.batch_size
+        if session.can_train and network.terms:
+            return [StepKind("train", size, aim=aim) for aim in session.machinery.aims.each]
+        read = {parent for layer in network.layers for parent in layer.parents}
+        return [StepKind("predict", size, tuple(x for x in network.layers if x not in read))]
+
+    def _plan(self, candidate: Candidate) -> Plan:
+        shape = candidate.setting.height, self._ranks // candidate.setting.height
+        return Plan.of(
+            candidate, self._forecast(candidate), shape, self._rehearsal.batch_size, self._machine
+        )
+
+    def _what_would_fit(self, leanest: Candidate, need: int) -> str:
+        machine, setting = self._machine, leanest.setting
+        nodes = -(-self._ranks // machine.ranks_per_node)
+        remedy = f"about {math.ceil(nodes * need / machine.memory):,} such nodes"
+        stored = sum(cost.price.stored for cost in leanest.costs.values()) / setting.stages
+        spare = machine.memory - (stored := stored * min(machine.ranks_per_node, self._ranks))
+        if (
+            not self._divides
+            and spare > 0
+            and (smaller := int(setting.micro_batch_size * spare / (need - stored)))
+        ):
+            remedy += f", or a micro_batch_size of about {smaller:,}"
+        return (
+            f"no plan fits {self._ranks:,} rank(s): the leanest needs {in_units(need)} on a node with "
+            f"{min(machine.ranks_per_node, self._ranks)} rank(s), which has {in_units(int(machine.memory))} "
+            f"(set {LIMIT_VARIABLE} if that is wrong). It would fit with that much memory, or on {remedy}"
+        )
+
+
+class _FirstOptions(dict[int, int]):
+    def __missing__(self, position: int) -> int:
+        return 0

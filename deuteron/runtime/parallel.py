@@ -1,0 +1,88 @@
+"""The argument `parallel`: getting all ranks one plan, and its grid."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+from deuteron.engine.network import Arrangement
+from deuteron.planning.machine import Machine
+from deuteron.planning.plan import Plan
+from deuteron.planning.rehearsal import Rehearsal
+from deuteron.planning.search import best_plan
+from distmat import Grid
+from distmat.comm.verdict import failing_together
+from distmat.comm.world import planned_world
+
+Parallel: TypeAlias = str | os.PathLike[str] | Machine | Plan | None
+"""None places layers as they say, "auto" or a Machine makes a plan, and a Plan or its file is one."""
+
+
+class FreeGrid(Grid):
+    """A grid whose shape nobody has asked for, so that a plan may choose another."""
+
+
+def checked_parallel(parallel: Parallel) -> Parallel:
+    """Return the argument, with a file read."""
+    if parallel is None or parallel == "auto" or isinstance(parallel, Machine | Plan):
+        return parallel
+    if isinstance(parallel, str | os.PathLike) and (
+        Path(parallel).suffix or Path(parallel).exists()
+    ):
+        return Plan.load(parallel)
+    raise ValueError(
+        f'parallel must be "auto", a Machine to plan for, a Plan, or its file, not {parallel!r:.60}'
+    )
+
+
+def is_automatic(parallel: Parallel) -> bool:
+    return parallel == "auto" or isinstance(parallel, Machine)
+
+
+def for_ranks(parallel: Parallel, ranks: int) -> Parallel:
+    """Give a model that has come to another number of ranks a new plan."""
+    return "auto" if isinstance(parallel, Plan) and parallel.ranks != ranks else parallel
+
+
+def machine_for(parallel: Parallel, rehearsal: Rehearsal, nodes: tuple[int, int]) -> Machine:
+    """The given machine within these nodes' memory, or else a typical one with such nodes."""
+    ranks, memory = nodes
+    if isinstance(parallel, Machine):
+        return replace(
+            parallel, memory=min(parallel.memory, memory * parallel.ranks_per_node // ranks)
+        )
+    typical = Machine.typical(rehearsal.backend.device, rehearsal.dtype)
+    return replace(typical, ranks_per_node=ranks, memory=memory)
+
+
+def plan_for(parallel: Parallel, rehearsal: Rehearsal, grid: Grid, machine: Machine) -> Plan:
+    """Make the plan, or check the given one. This sends nothing."""
+    if not isinstance(parallel, Plan):
+        return best_plan(rehearsal, grid, machine, keeps_grid=not _is_free(grid))
+    parallel.require_fit(rehearsal.build(Grid(planned_world(1)), Arrangement()), grid.size)
+    if parallel.grid[0] != grid.height and not _is_free(grid):
+        height, width = parallel.grid
+        raise ValueError(f"the plan is for a {height}x{width} grid, not {grid}; leave the grid out")
+    return parallel
+
+
+def agreed_plan(
+    parallel: Parallel, rehearsal: Rehearsal, grid: Grid, nodes: tuple[int, int]
+) -> Plan:
+    """Have the first rank plan for all, since nodes may differ in what their backends record."""
+    comm, machine = grid.comm, machine_for(parallel, rehearsal, nodes)
+    with failing_together(comm):
+        plan = plan_for(parallel, rehearsal, grid, machine) if comm.rank == 0 else None
+    agreed = comm.allgather_object(plan)[0]
+    assert agreed is not None
+    return agreed
+
+
+def _is_free(grid: Grid) -> bool:
+    return isinstance(grid, FreeGrid) and not grid.is_of_chosen_shape
+
+
+def grid_of(plan: Plan, grid: Grid) -> Grid:
+    return grid if grid.height == plan.grid[0] else FreeGrid(grid.comm, plan.grid[0], grid.order)

@@ -40,7 +40,10 @@ def choices():
 
     errors, ratios = [], []
     for name, (build, ways) in ZOO.items():
-        jobs = [Contender(way or "auto", step, {"name": name, "way": way}, 2, 1) for way in (None, *ways)]
+        jobs = [
+            Contender(way or "auto", step, {"name": name, "way": way}, 2, 1)
+            for way in (None, *ways)
+        ]
         machine = Machine.measure()  # anew, since a shared machine's speed drifts
         seconds = [result.seconds for result in compare(name, jobs, 0.05, 0.15).values()]
         estimates = [explained(build, way).estimate(machine).seconds for way in (None, *ways)]
@@ -58,11 +61,18 @@ def limits():
     from benchmarks.zoo import HEAVY, ZOO
 
     idle = Contender("a tiny model", step, {"name": next(iter(ZOO)), "way": "data"}, 2, 1)
-    (base,) = (result.peak_bytes for result in compare("Memory", [idle], seconds_per_round=0).values())
+    (base,) = (
+        result.peak_bytes for result in compare("Memory", [idle], seconds_per_round=0).values()
+    )
     for name, (build, _) in HEAVY.items():
         limit = int(0.6 * 2 * explained(build, "data").memory.total)
-        options = {"data": {"way": "data"}, f"auto within {limit / 2**20:.0f} MiB": {"way": None, "limit": limit}}
-        jobs = [Contender(label, step, {"name": name} | own, 2, 1) for label, own in options.items()]
+        options = {
+            "data": {"way": "data"},
+            f"auto within {limit / 2**20:.0f} MiB": {"way": None, "limit": limit},
+        }
+        jobs = [
+            Contender(label, step, {"name": name} | own, 2, 1) for label, own in options.items()
+        ]
         for label, result in compare(name, jobs, 0.05, 0).items():
             used = 2 * (result.peak_bytes - base) / limit
             if label == "data":
@@ -74,10 +84,15 @@ def limits():
 def seven_billion(folder):
     """Write Llama 2 7B's config, and an index to tensors that are never read."""
     parts = "input_layernorm", "post_attention_layernorm"
-    parts += (*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down")))
+    parts += (
+        *(f"self_attn.{x}_proj" for x in "qkvo"),
+        *(f"mlp.{x}_proj" for x in ("gate", "up", "down")),
+    )
     names = ["model.embed_tokens", "model.norm", "lm_head"]
     names += [f"model.layers.{k}.{part}" for k in range(32) for part in parts]
-    save_file({f"{name}.weight": np.zeros(1, np.float32) for name in names}, folder / "model.safetensors")
+    save_file(
+        {f"{name}.weight": np.zeros(1, np.float32) for name in names}, folder / "model.safetensors"
+    )
     (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
 
 
@@ -89,8 +104,12 @@ def large_plans():
 
     nodes = {
         "nodes like this one": "auto",
-        "nodes of 32 ranks and 128 GiB": replace(Machine.typical(), ranks_per_node=32, memory=2**37),
-        "nodes of 8 GPUs and 320 GiB": replace(Machine.typical("gpu"), ranks_per_node=8, memory=320 * 2**30),
+        "nodes of 32 ranks and 128 GiB": replace(
+            Machine.typical(), ranks_per_node=32, memory=2**37
+        ),
+        "nodes of 8 GPUs and 320 GiB": replace(
+            Machine.typical("gpu"), ranks_per_node=8, memory=320 * 2**30
+        ),
     }
     with tempfile.TemporaryDirectory() as folder:
         seven_billion(Path(folder))

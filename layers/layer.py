@@ -259,7 +259,7 @@ class Layer(Node, Arithmetic):
             self.object_to(weights.misfit(shape))
         weights.trainable &= trainable and not self.freeze
         weights.is_parameter &= trainable
-        here = weights.place(self.grid, dist, self.shards_weights)
+        here = weights.place(self.grid, dist, self.shards_weights and bool(cols))
         self.proxies.append(WeightsProxy(here, shape, dist, self.dtype, self.dist[1]))
         return self.proxies[-1]
 

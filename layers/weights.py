@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import dnnlib
 from distmat import MC, MR, STAR, VC, Dist, DistArray, DistMatrix, Grid, local_product
 from distmat.layout.distribution import Pair, pair_name
-from distmat.layout.layout import Layout, as_slices
+from distmat.layout.layout import WHOLE, Blocks, Layout, as_slices
 from distmat.maps import add_up, new_matrix
 from distmat.transfer.copy import proxy, start_copy
 from dnnlib.core.memory import as_array, to_host
@@ -148,9 +148,18 @@ class Weights:
             self.dist, self._is_placed = dist, True
             self.is_sharded = shard if self.sharded is None else _SHARDED.convert(self.sharded)
             if self.is_sharded:
-                over = (VC, MC, MR)[_STRATEGY.convert(self.sharding_strategy)]
-                self.dist = (over, STAR) if self.shape.matrix[1] == 1 else (STAR, over)
+                self.dist = self._sharded(dist)
         return self
+
+    def _sharded(self, dist: Spread) -> Spread:
+        """Blocks stay with their ranks, whose replicas then divide them. One all-gather undoes it."""
+        over = (VC, MC, MR)[_STRATEGY.convert(self.sharding_strategy)]
+        if isinstance(dist, Layout) and over is VC and WHOLE in dist.axes:
+            axis, dims = dist.axes.index(WHOLE), dist.redundant_dims
+            return dist.with_axes(
+                {axis: Blocks.even(dims, self.shape.matrix[axis], dist.mesh.size(dims))}
+            )
+        return (over, STAR) if self.shape.matrix[1] == 1 else (STAR, over)
 
     def misfit(self, shape: WeightsShape) -> str:
         return (
@@ -375,7 +384,9 @@ class WeightsProxy:
 
     def add_local_product(self, left: Array, right: Array) -> None:
         """Add left·right as this rank's term. A later micro-batch's Gemm adds to the first's."""
-        if (earlier := self.weights.growing(way := (self.dist, self.samples, self.dtype))) is not None:
+        if (
+            earlier := self.weights.growing(way := (self.dist, self.samples, self.dtype))
+        ) is not None:
             dnnlib.gemm(1, left, right, 1, earlier.local)
         elif self.wants_gradient:
             dnnlib.gemm(1, left, right, 0, (term := self._new_term()).local)

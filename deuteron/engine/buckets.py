@@ -22,10 +22,11 @@ import numpy as np
 
 import dnnlib
 from deuteron.engine.network import Network
-from distmat import CIRC, VC, DistArray, DistTensor, Grid
+from distmat import MD, VC, DistArray, DistTensor, Grid
 from distmat.comm.collective import pieces
 from distmat.comm.communicator import Communicator, Request
 from distmat.comm.window import Window, open_window
+from distmat.layout.distribution import layout_of
 from distmat.layout.layout import WHOLE, Blocks, Layout, as_slices
 from distmat.maps import add_up, new_matrix
 from dnnlib.core.memory import ALIGNMENT, read_only, symbolic
@@ -262,13 +263,16 @@ def is_large(weights: Weights) -> bool:
     return _size(weights) >= _LARGE
 
 
+def replicas(weights: Weights) -> int:
+    """The number of ranks that hold each entry."""
+    dist, grid = weights.dist, weights.grid
+    if not isinstance(dist, Layout):
+        dist = layout_of(grid.diagonal_mesh if MD in dist else grid.mesh, dist)
+    return dist.mesh.size(dist.redundant_dims)
+
+
 def is_replicated(weights: Weights) -> bool:
-    grid = weights.grid
-    if isinstance(dist := weights.dist, Layout):
-        return grid.size > 1 and dist.mesh.size(dist.split_dims) == 1
-    splits = {*dist[0].dims, *dist[1].dims}
-    is_plain = splits <= {*grid.mesh.dims} and CIRC not in dist
-    return grid.size > 1 and is_plain and grid.mesh.size(splits) == 1
+    return 1 < weights.grid.size == replicas(weights)
 
 
 def _size(weights: Weights) -> int:

@@ -28,6 +28,12 @@ class GradientSums:
         self._sharded: Weights | None = None
         self._due: Gradients = {}
 
+    def between(self, layer: Layer) -> None:
+        """After any turn but the last, sharded weights keep just their share of the gradient."""
+        for weights in dict.fromkeys(layer.weights):
+            if self._last_user.get(weights) is layer:
+                keep_share(weights)
+
     def after(self, layer: Layer) -> None:
         for weights in dict.fromkeys(layer.weights):
             if self._last_user.get(weights) is layer and weights.trainable:
@@ -67,6 +73,12 @@ def start_reduction(weights: Weights, bucket: Bucket | None) -> Callable[[], Gra
         return lambda: {weights: lambda: weights.start_reduction()()}
     wait = weights.start_reduction()
     return lambda: ready({weights: wait()})
+
+
+def keep_share(weights: Weights) -> None:
+    if weights.is_sharded and weights.trainable and weights.has_gradient:
+        with working_on(weights.name, "gradient"):
+            weights.add_gradient(weights.start_reduction()())
 
 
 def loans_of(layers: Sequence[Layer]) -> list[Loan]:

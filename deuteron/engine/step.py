@@ -238,7 +238,7 @@ class Step:
             turns = [(self._sweeps[k], stage, is_forward) for k, stage, is_forward in tick]
             for sweep, stage, is_forward in turns:
                 if not is_forward:
-                    sweep.backward_stage(stage, sums.after if sweep is last else None)
+                    sweep.backward_stage(stage, sums.after if sweep is last else sums.between)
                     continue
                 sweep.forward_stage(stage)
                 if stage == network.num_stages - 1:

@@ -127,12 +127,11 @@ class Sweep:
                 entrywise_map(lambda c: c / self.context.whole_size, scale, out=seed)
             self.crossings.signals[Source(term.layer, 0), term.layer.grid].append(seed)
 
-    def backward_stage(self, stage: int, after: Callable[[Layer], None] | None) -> None:
+    def backward_stage(self, stage: int, after: Callable[[Layer], None]) -> None:
         """Backpropagate through one stage. The weights' gradients stay local sums."""
         for layer in reversed(self._stages[stage]):
             self._backprop(layer)
-            if after is not None:
-                after(layer)
+            after(layer)
 
     def take_gradients(self, due: Gradients, lazily: bool) -> None:
         """Fill `gradients`. `lazily` leaves one in its factors, until `gradient_of` is asked."""

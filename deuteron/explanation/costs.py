@@ -80,8 +80,17 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-@dataclass(repr=False, kw_only=True)
-class Explanation(Trace):
+class Recorded(NamedTuple):
+    """What is read off a step's recording."""
+
+    events: list[Event]
+    layers: list[LayerCost]
+    kernels: int
+    memory: Memory
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class Explanation:
     """A step's costs, from `Model.explain`. Print it, show it in a notebook, or take `to_json()`.
 
     `events` are what `distmat.trace()` lists for a real step on this rank, in order. `kernels`
@@ -93,11 +102,36 @@ class Explanation(Trace):
     batch_size: int
     dtype: str
     backend: str
-    layers: list[LayerCost]
-    kernels: int
-    memory: Memory
     plan: Plan | None
-    _estimate: Callable[[Machine, int | None], Estimate] = field(compare=False)
+    _recorded: Callable[[], Recorded]
+    _estimate: Callable[[Machine, int | None], Estimate]
+
+    @property
+    def events(self) -> list[Event]:
+        return self._recorded().events
+
+    @property
+    def layers(self) -> list[LayerCost]:
+        return self._recorded().layers
+
+    @property
+    def kernels(self) -> int:
+        return self._recorded().kernels
+
+    @property
+    def memory(self) -> Memory:
+        return self._recorded().memory
+
+    @property
+    def bytes_sent(self) -> int:
+        return Trace(self.events).bytes_sent
+
+    @property
+    def bytes_received(self) -> int:
+        return Trace(self.events).bytes_received
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Explanation) and self.as_dict() == other.as_dict()
 
     @property
     def flops(self) -> int:

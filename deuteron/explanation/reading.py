@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import os
+from functools import cache
 from typing import Any
 
 from deuteron.engine.memory import node_layout
@@ -14,7 +15,14 @@ from deuteron.engine.network import Arrangement, Network
 from deuteron.engine.phases import phase_of
 from deuteron.engine.session import Session
 from deuteron.engine.step import Purpose, RecordedStep, StepKind
-from deuteron.explanation.costs import Explanation, LayerCost, Memory, Transfer, WeightsCost
+from deuteron.explanation.costs import (
+    Explanation,
+    LayerCost,
+    Memory,
+    Recorded,
+    Transfer,
+    WeightsCost,
+)
 from deuteron.planning.machine import Estimate, Machine
 from deuteron.planning.rehearsal import Rehearsal
 from deuteron.runtime.parallel import FreeGrid, Parallel, grid_of, machine_for, plan_for
@@ -81,23 +89,28 @@ def explain(
         found = rehearsal.forecast(*where, machine, kinds)
         return Estimate((where[0].height, where[0].width), *found[:3])
 
-    with without_collection():
-        session = rehearsal.session(grid, arrangement)
-        rows = _Rows(session, step := RecordedStep(session.machinery, *kinds(session)))
-        events, kernels = rows.add_transfers(step.recording), rows.add_kernels(step)
-    stored = [weights for row in rows.all for weights in row.weights]
-    kept = sum(w.bytes for w in stored), sum(w.state_bytes for w in stored)
+    @cache
+    def recorded() -> Recorded:
+        with without_collection():
+            rows = _Rows(session, step := RecordedStep(session.machinery, kind))
+            events, kernels = rows.add_transfers(step.recording), rows.add_kernels(step)
+        stored = [weights for row in rows.all for weights in row.weights]
+        kept = sum(w.bytes for w in stored), sum(w.state_bytes for w in stored)
+        return Recorded(events, rows.all, kernels, Memory(*kept, step.nbytes))
+
+    (kind,) = kinds(session := rehearsal.session(grid, arrangement))
+    if (
+        plan is None
+    ):  # a plan's step may have hundreds of micro-batches, and wait until it is asked for
+        recorded()
     return Explanation(
-        events,
         grid=(grid.height, grid.width),
         rank=grid.rank,
         batch_size=rehearsal.batch_size,
         dtype=rehearsal.dtype,
         backend=rehearsal.backend.name,
-        layers=rows.all,
-        kernels=kernels,
-        memory=Memory(*kept, step.nbytes),
         plan=plan,
+        _recorded=recorded,
         _estimate=estimate,
     )
 

@@ -39,7 +39,12 @@ class Candidate:
         recomputed: float,
         machine: Machine,
     ) -> None:
-        self.outline, self.setting, self.costs = outline, setting, costs
+        self.outline, self.setting, self.costs, self.recomputed = (
+            outline,
+            setting,
+            costs,
+            recomputed,
+        )
         self.blocks = {
             x: x.recompute for x in costs if x.recompute is not None and outline.backward
         }
@@ -74,6 +79,12 @@ class Candidate:
         )
         self.seconds = sum(latest.values()) + (setting.turns - 1) * self.turn + updating.max()
         self.node_memory = fullest_node(memory, machine)
+
+    @property
+    def calls(self) -> int:
+        """About how many calls it takes to record one micro-batch, for a rank of each stage."""
+        each = self.setting.stages // 2 + 4  # for its moves, and on the stages that only follow it
+        return sum(cost.price.calls + each for cost in self.costs.values())
 
     @property
     def arrangement(self) -> Arrangement:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from deuteron.engine.buckets import is_large, is_replicated
+from deuteron.engine.buckets import is_large, replicas
 from deuteron.engine.network import is_placed_by_hand
 from deuteron.engine.passes import Source, sources
 from deuteron.planning.elimination import Table, cheapest, spread
@@ -25,7 +25,7 @@ from deuteron.planning.prices import Price, Pricing
 from distmat import MC, MR, Grid
 from distmat.comm.world import planned_world
 from distmat.layout.blocking import AXES, axis_names
-from layers import Layer
+from layers import Convolution, Deconvolution, Layer, Pooling, Weights
 from layers.layer import LAYOUTS, Form
 from layers.strategy import Blocked
 from layers.transform.indexing import ClassLabels
@@ -55,8 +55,8 @@ class Cost(NamedTuple):
 class Layouts:
     """The placements of all layers on grids of a `shape`, where a split is into so many `ways`.
 
-    With no shape, each layer keeps its own grid. With no ways, it keeps its placement too. `known`
-    holds all prices so far.
+    With no shape, each layer keeps its own grid. With no ways, it keeps its placement too. Weights
+    are sharded only if it `shards`. `known` holds all prices so far.
     """
 
     def __init__(
@@ -65,10 +65,11 @@ class Layouts:
         pricing: Pricing,
         shape: tuple[int, int] | None,
         ways: int,
+        shards: bool,
         known: dict[Any, Any],
     ) -> None:
         self._outline, self._pricing, self._shape, self._ways = outline, pricing, shape, ways
-        self._known, self._own = known, dict[Any, Any]()
+        self._shards, self._known, self._own = shards, known, dict[Any, Any]()
         # A pass's stand-in follows the user's layer that it was made from, whose position it has.
         self._placed: dict[Layer, list[Placed]] = {}
         for layer in outline.layers:
@@ -146,9 +147,7 @@ class Layouts:
         for option in options:
             with contextlib.suppress(ValueError) if option else contextlib.nullcontext():
                 distinct.setdefault(_lie(trial := layer.placed(grid, option)), option)
-                if any(
-                    is_replicated(w) and is_large(w) and w.sharded is None for w in trial.weights
-                ):
+                if self._shards and any(map(_is_worth_sharding, trial.weights)):
                     sharded = option | {"shards_weights": True}
                     distinct.setdefault((_lie(trial), "sharded"), sharded)
         return list(distinct.values())
@@ -175,6 +174,7 @@ class Layouts:
             price = self._price(layer, placed, forms)
             share = 1 / max((self._outline.users[w] for w in layer.weights), default=1)
             seconds = turns * (price.forward + price.backward) + share * price.update
+            seconds *= 1 + _surcharge(placed.layer)
             activations = price.saved + sum(price.keeps)
             rows.append((seconds + _HABIT * number, share * price.stored + held * activations))
         return np.reshape(rows, [*(len(self._placed[x]) for x in scope), 2])
@@ -193,7 +193,9 @@ class Layouts:
         total = np.zeros([len(self._placed[x]) for x in scope])
         sent = [placed.layer.output_form(source.output) for placed in self._placed[source.layer]]
         for (form, partial), where in wanting.items():
-            seconds = np.array([self._link(source, x, form or _as_matrix(x), partial) for x in sent])
+            seconds = np.array(
+                [self._link(source, x, form or _as_matrix(x), partial) for x in sent]
+            )
             total += spread(((0,), seconds), axes) * where
         return total
 
@@ -259,6 +261,17 @@ def _once(known: dict[Any, Any], key: Any, make: Callable[..., T], *arguments: A
 def _as_matrix(sent: Form) -> Form:
     """How an output reaches a layer that takes any matrix."""
     return _PLAIN if isinstance(sent, Blocked) else sent
+
+
+def _surcharge(layer: Layer) -> float:
+    """Windows lose speed on short rows and on few channels, which their flops do not show."""
+    is_window = isinstance(layer, Convolution | Deconvolution | Pooling)
+    split = layer.mesh.dims if layer.mesh and is_window else ()
+    return 0.1 * ("width" in split) + 0.3 * ("channel" in split)
+
+
+def _is_worth_sharding(weights: Weights) -> bool:
+    return weights.sharded is None and is_large(weights) and replicas(weights) > 1
 
 
 def _lie(layer: Layer) -> Any:

@@ -82,20 +82,20 @@ class Machine:
             links = {"node_latency": 1e-5, "node_bandwidth": 200e9}
             return Machine(2e-5, 20e9, 18e12 * scale, 1300e9, 5e-6, **links)  # type: ignore[arg-type]
         return Machine(
-            latency=3e-5,
+            latency=4e-5,
             bandwidth=1.5e9,
-            flop_rate=105e9 * scale,
-            memory_bandwidth=20e9,
-            call_overhead=1e-6,
-            node_latency=1.5e-5,
+            flop_rate=115e9 * scale,
+            memory_bandwidth=24e9,
+            call_overhead=8e-7,
+            node_latency=2.5e-5,
             node_bandwidth=4.5e9,
             skew=0.02,
-            cache_size=12e6,
-            cache_bandwidth=60e9,
-            packing_bandwidth=13e9,
-            operation_rate=100e9 * scale,
-            winograd_rate=70e9 * scale,
-            attention_rate=85e9 * scale,
+            cache_size=16e6,
+            cache_bandwidth=35e9,
+            packing_bandwidth=12e9,
+            operation_rate=200e9 * scale,
+            winograd_rate=80e9 * scale,
+            attention_rate=95e9 * scale,
         )
 
     @staticmethod
@@ -107,7 +107,7 @@ class Machine:
         backend, dtype = dnnlib.get_backend(backend), as_dtype(dtype).name
         if world().size > 1:
             with dnnlib.using(backend):
-                return Machine(**measuring.rates(world(), dtype, backend.device))
+                return Machine(**measuring.rates(world(), dtype, backend))
         from deuteron.launch.job import Job
 
         job = Job(2, ["-P", "-c", _RANK, dtype, backend.name])

@@ -1,164 +1,139 @@
-"""Measuring a machine, by replaying small recordings on all ranks at once.
+"""Measuring a machine, by training a few small networks on all ranks at once, each by itself.
 
 The cost model is linear in the reciprocals of its rates, so those are a least-squares fit to the
-times of the recordings.
+times of the networks' kernels.
 """
 
 from __future__ import annotations
 
 import math
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import dnnlib
+import layers
+from deuteron.engine.buckets import Buckets
 from deuteron.engine.memory import node_layout
+from deuteron.engine.network import Network
+from deuteron.engine.session import Session
+from deuteron.engine.step import RecordedStep, StepKind
+from deuteron.objective import objectives_of
+from deuteron.optimizers import Adam
 from deuteron.planning.work import demands, work_of
-from distmat import Communicator
-from dnnlib import fn
-from dnnlib.core.placeholder import Array
-from dnnlib.core.sync import get_sync_info
-from dnnlib.kernels import attention, convolution
-from dnnlib.kernels.window import Window
+from distmat import Communicator, Grid
+from dnnlib import Backend
 from dnnlib.recording.program import Plan, Program
 from dnnlib.recording.tape import Recording
+from layers import Layer
 
 _ROUNDS = 15
+_CALM = 0.4  # the quantile that is taken, since other users of a machine only ever slow it
 _CACHE_SIZES = 4e6, 6e6, 8e6, 12e6, 16e6, 24e6, 32e6
-_STORE = 2**25  # entries, for arrays that no cache holds
-_MESSAGE = 2**17  # entries
+_MESSAGE, _SIDE = 2**17, 512  # entries
 
 
-def rates(comm: Communicator, dtype: str, device: str) -> dict[str, Any]:
+def rates(comm: Communicator, dtype: str, backend: Backend) -> dict[str, Any]:
     """Return the arguments of a `Machine`, alike on all ranks."""
-    per_node, memory = node_layout(comm, device)
-    samples = _Samples(dtype)
+    per_node, memory = node_layout(comm, backend.device)
+    alone = Grid(comm.subset([comm.rank]))
+    samples = [_Sample(*network, alone, dtype, backend) for network in _networks()]
     found = _fitted(comm, samples) | {"ranks_per_node": per_node, "memory": memory}
     # Half the ranks away is another node, if there is any.
-    found["latency"], found["bandwidth"], found["skew"] = _link(comm, samples, comm.size // 2)
+    found["latency"], found["bandwidth"], found["skew"] = _link(comm, comm.size // 2, dtype)
     if 1 < per_node < comm.size:
         node = comm.subset(range(comm.size)[comm.rank - comm.rank % per_node :][:per_node])
-        own = _link(node, samples, 1)[:2]
-        found["node_latency"], found["node_bandwidth"] = comm.allgather_object(own)[0]
-    return found
-
-
-class _Samples:
-    """Work like a step's. Its arrays are taken in turn from one store, as a step's are many."""
-
-    def __init__(self, dtype: str) -> None:
-        self.store, self._next = dnnlib.empty((_STORE,), dtype), 0
-        dnnlib.fill(self.store, 0.5)
-
-    def take(self, *shape: int) -> Array:
-        first, self._next = self._next, self._next + math.prod(shape)
-        return self.store[first : self._next].reshape(shape)
-
-    def recorded(self, work: Callable[[], object], count: int = 1) -> Plan:
-        self._next = 0
-        with Recording() as recording:
-            for _ in range(count):
-                work()
-        return Plan(recording)
-
-    def plans(self) -> Iterator[Plan]:
-        yield self.recorded(partial(self.update, 1), 100)
-        for size, count in (2**16, 4), (2**17, 12), (2**20, 8):
-            yield self.recorded(partial(self.update, size), count)
-        yield self.recorded(self.activation, 2)
-        for shape, count in [
-            ((1024, 256, 1024), 2),
-            ((128, 2048, 128), 2),
-            ((512, 32, 256), 2),
-            ((512, 64, 1024), 8),
-            ((2048, 16, 2048), 3),
-        ]:
-            yield self.recorded(partial(self.dense, *shape), count)
-        yield self.recorded(self.convolve, 2)
-        yield self.recorded(self.attend)
-
-    def update(self, size: int) -> None:
-        gradient, *state = (self.take(size) for _ in range(4))
-        dnnlib.entrywise(lambda g, *xs: tuple((x + g) / 2 for x in xs), gradient, *state, out=state)
-
-    def activation(self) -> None:
-        dnnlib.entrywise(lambda x: x * fn.tanh(x), self.take(2**17), out=self.take(2**17))
-
-    def dense(self, outputs: int, samples: int, inputs: int) -> None:
-        w, x, y = (
-            self.take(n, m).T for m, n in [(outputs, inputs), (inputs, samples), (outputs, samples)]
-        )
-        dnnlib.gemm(1, w, x, 0, y)
-        dnnlib.gemm(1 / (outputs * inputs), w.T, y, 0, self.take(samples, inputs).T)
-        dnnlib.gemm(1, y, x.T, 0, self.take(inputs, outputs).T)
-
-    def convolve(self) -> None:
-        x, w, y = self.take(8, 64, 24, 24), self.take(64, 64, 3, 3), self.take(8, 64, 24, 24)
-        convolution.forward(x, w, None, y, Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)))
-
-    def attend(self) -> None:
-        q, k, v, y = (self.take(2, 256, 4, 64) for _ in range(4))
-        options = attention.Options(0.125, True, 1.0, (0, 0))
-        attention.attention_forward_kernel(options, q, k, v, None, None, y, None)
-
-
-def _fitted(comm: Communicator, samples: _Samples) -> dict[str, Any]:
-    from scipy.optimize import nnls
-
-    plans = list(samples.plans())
-    programs = list(map(Program, plans))
-    rounds = [[_seconds(comm, samples, program) for program in programs] for _ in range(_ROUNDS)]
-    times = np.median(np.concatenate(comm.allgather_object(rounds)), axis=0)
-    works, fits = list(map(work_of, plans)), []
-    for cache_size in _CACHE_SIZES:
-        totals = [Counter({"call_overhead": float(len(calls))}) for calls in works]
-        for total, calls in zip(totals, works, strict=True):
-            for work in calls:
-                total.update(demands(work, cache_size))
-        names = sorted({name for total in totals for name in +total})
-        matrix = np.array([[total[name] for name in names] for total in totals]) / times[:, None]
-        costs, error = nnls(matrix / matrix.max(axis=0), np.ones(len(times)))
-        fits.append((error, cache_size, dict(zip(names, costs / matrix.max(axis=0), strict=True))))
-    _, cache_size, seconds = min(fits, key=lambda fit: fit[0])
-    found = {name: 1 / float(cost) if cost else math.inf for name, cost in seconds.items()}
-    found |= {"cache_size": cache_size, "call_overhead": float(seconds["call_overhead"])}
+        found["node_latency"], found["node_bandwidth"], _ = _link(node, 1, dtype)
     return comm.allgather_object(found)[0]
 
 
-def _seconds(comm: Communicator, samples: _Samples, program: Program) -> float:
-    """Time the second of two replays, since the first brings its arrays into cache."""
-    comm.barrier()
-    for _ in range(2):
-        start = time.perf_counter()
-        program()
-        get_sync_info(samples.store).synchronize()
-    return time.perf_counter() - start
+def _networks() -> Iterator[tuple[Layer, int]]:
+    """Yield outputs and batch sizes: for products of all shapes, convolutions and attention."""
+
+    def samples(*dims: int) -> Layer:
+        return layers.Input(data_field="samples", dims=dims, name="samples")
+
+    for width, depth, size in (32, 8, 4), (384, 3, 24), (1536, 3, 12), (768, 2, 384):
+        h = samples(width)
+        for k in range(depth):
+            h = layers.Tanh(layers.FullyConnected(h, num_neurons=width, name=f"{k}"), name=f"{k}t")
+        yield h, size
+    h = samples(48, 28, 28)
+    for k in range(2):
+        h = layers.Convolution(h, out_channels=96, kernel_size=3, padding=1, name=f"{k}")
+        h = layers.Relu(layers.BatchNormalization(h, name=f"{k}n"), name=f"{k}r")
+    yield h, 6
+    h = layers.ChannelwiseFullyConnected(samples(192, 384), output_channel_dims=(6, 64), name="q")
+    yield layers.Attention(h, h, h, causal=True, name="attention"), 2
 
 
-def _link(comm: Communicator, samples: _Samples, distance: int) -> tuple[float, float, float]:
+class _Sample:
+    def __init__(self, y: Layer, size: int, grid: Grid, dtype: str, backend: Backend) -> None:
+        objectives = objectives_of(layers.L2Norm2(y, name="loss"))
+        network = Network([], objectives, [], {}, grid, np.dtype(dtype))
+        self._session = session = Session(network, Buckets(network), size, 0, backend, None)
+        session.initialize_weights()
+        session.set_optimizer(Adam())
+        x = np.random.default_rng(0).normal(size=(size, *network.find("samples").output_dims[0]))
+        self._step = StepKind("train", size), {"samples": x}
+        self.works = work_of(RecordedStep(session.machinery, self._step[0]).plan)
+
+    def times(self) -> list[float]:
+        """The seconds of each call in the second of two steps, since the first fills the caches."""
+        for _ in range(2):
+            with dnnlib.profile() as profile:
+                self._session.run(*self._step, rates=dict.fromkeys(self._session.optimizers, 0.0))
+        return [span.stop - span.start for span in profile.spans[-len(self.works) :]]
+
+
+def _fitted(comm: Communicator, samples: list[_Sample]) -> dict[str, Any]:
+    """Fit each kind of kernel in each network, and their sum, as fractions of that sum."""
+    from scipy.optimize import nnls
+
+    rounds = []
+    for _ in range(_ROUNDS):
+        comm.barrier()
+        rounds.append([sample.times() for sample in samples])
+    rounds = [own for each in comm.allgather_object(rounds) for own in each]
+    times = [np.quantile(own, _CALM, axis=0) for own in zip(*rounds, strict=True)]
+    fits = []
+    for cache_size in _CACHE_SIZES:
+        rows: dict[Any, Counter[str]] = defaultdict(Counter)
+        for sample, own in zip(samples, times, strict=True):
+            for work, seconds in zip(sample.works, own, strict=True):
+                terms = demands(work, cache_size) | {"call_overhead": 1, "": seconds}
+                for row in rows[sample, work.kernel], rows[sample]:
+                    row.update({name: amount / own.sum() for name, amount in terms.items()})
+        names = sorted({name for row in rows.values() for name in +row if name})
+        matrix = np.array([[row[name] for name in names] for row in rows.values()])
+        costs, error = nnls(matrix / matrix.max(axis=0), [row[""] for row in rows.values()])
+        fits.append((error, cache_size, dict(zip(names, costs / matrix.max(axis=0), strict=True))))
+    _, cache_size, each = min(fits, key=lambda fit: fit[0])
+    found = {name: 1 / float(cost) if cost else math.inf for name, cost in each.items()}
+    return found | {"cache_size": cache_size, "call_overhead": float(each["call_overhead"])}
+
+
+def _link(comm: Communicator, distance: int, dtype: str) -> tuple[float, float, float]:
     """Time messages where a step has them: between kernels, which leave the caches cold.
 
     The last rank to arrive takes the message's own time, and the others wait besides.
     """
     to, source = ((comm.rank + k * distance) % comm.size for k in (1, -1))
-
-    def exchange() -> None:
-        for size in (1, _MESSAGE):
-            samples.dense(512, 128, 512)
-            comm.sendrecv(samples.take(size), to, samples.take(size), source)
-
-    program = Program(samples.recorded(exchange, 8))
+    dnnlib.fill(store := dnnlib.empty((16, 3, _SIDE, _SIDE), dtype, "C"), 1)
+    with Recording() as recording:
+        for size, (a, b, c) in zip((1, _MESSAGE) * 8, store, strict=True):
+            dnnlib.gemm(1, a[: _SIDE // 2], a, 0, b[: _SIDE // 2])
+            comm.sendrecv(b.reshape(-1)[:size], to, c.reshape(-1)[:size], source)
+    program = Program(Plan(recording))
     with dnnlib.profile() as profile:
         for _ in range(_ROUNDS):
             program()
-    own = [span.stop - span.start for span in profile.spans if span.subject]
-    busy = sum(span.stop - span.start for span in profile.spans if not span.subject)
-    times, spells = map(np.array, zip(*comm.allgather_object((own, busy)), strict=True))
-    latency, large = np.median(times.min(axis=0).reshape(-1, 2), axis=0).tolist()
-    waits = (times - times.min(axis=0)).mean(axis=0).reshape(_ROUNDS, -1).sum(axis=1)
-    bandwidth = _MESSAGE * samples.store.itemsize / max(large - latency, large / 10)
-    return latency, bandwidth, float(np.median(waits) * _ROUNDS / spells.mean())
+    own = [span.stop - span.start for span in profile.spans]
+    spans = np.reshape(comm.allgather_object(own), (comm.size, _ROUNDS, -1, 2))
+    kernels, messages = spans[..., 0], spans[..., 1]
+    small, large = np.quantile(messages.min(axis=0).reshape(-1, 2), _CALM, axis=0).tolist()
+    skews = (messages - messages.min(axis=0)).sum(axis=(0, 2)) / kernels.sum(axis=(0, 2))
+    bandwidth = _MESSAGE * store.dtype.itemsize / max(large - small, large / 10)
+    return small, bandwidth, float(np.quantile(skews, _CALM))

@@ -16,7 +16,7 @@ import numpy as np
 import dnnlib
 from deuteron.engine.buckets import Bucket, is_large, is_replicated
 from deuteron.engine.delivery import delivered, total_signal
-from deuteron.engine.gradients import start_reduction
+from deuteron.engine.gradients import keep_share, start_reduction
 from deuteron.engine.phases import phase_of, working_on
 from deuteron.engine.state import WeightsState
 from deuteron.engine.step import Updater
@@ -47,6 +47,7 @@ class Price(NamedTuple):
     made: int  # the bytes of its outputs
     scratch: int  # what it needs besides, while it runs
     flops: int
+    calls: int
     partial: tuple[MeshDims, ...]  # over which each input's gradient is still to be summed
 
 
@@ -82,6 +83,8 @@ class Pricing(NamedTuple):
                 with working_on("", phase):  # type: ignore[arg-type]
                     _fence()
                     call.bp_compute(inputs, signals, grads)
+                    for weights in updaters if self.accumulates else ():
+                        keep_share(weights)
             for weights, updater in updaters.items() if backward else ():
                 _update(weights, updater, buckets.get(weights))
         due = [dx.local for dx, wants in zip(grads, wanted, strict=True) if wants and backward]
@@ -109,7 +112,7 @@ class Pricing(NamedTuple):
         later = touched["backward"] | touched["gradient"] | touched["update"]
         ends = [plan.aliases.resolve(x.local).buffer for x in (*inputs, *outputs)]
         saved = sum(b.nbytes for b in (touched["forward"] & later) - {*ends})
-        is_scattered = any(w.is_sharded for w in updaters) and not self.accumulates
+        is_scattered = any(w.is_sharded for w in updaters)
         lasting = touched["update"] | (set() if is_scattered else touched["gradient"])
         gradients = (touched["backward"] | touched["gradient"] & touched["update"]) & lasting
         held = sum(b.nbytes for b in gradients - {*ends}) + sum(
@@ -125,6 +128,7 @@ class Pricing(NamedTuple):
             sum(y.nbytes for y in made),
             max(plan.nbytes - held - saved - sum(b.nbytes for b in {*ends} & later), 0),
             sum(work.flops for work in works),
+            sum(work.phase != "totals" for work in works),
             tuple(dx.layout.partial for dx in grads),
         )
 

@@ -29,7 +29,7 @@ from dnnlib.core.placeholder import Array
 from dnnlib.recording.tape import Recording
 
 _ELSEWHERE = np.empty(0, np.uint8)
-_AROUND_A_STEP = 100  # Python's work outside the recording, in calls' overheads
+_AROUND_A_STEP = 150  # Python's work outside the recording, in calls' overheads
 
 
 class Forecast(NamedTuple):

@@ -9,10 +9,11 @@ No clock is read. The limits on the search count work, so the same inputs give t
 
 from __future__ import annotations
 
-import heapq
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from deuteron.engine.memory import LIMIT_VARIABLE, in_units
@@ -33,9 +34,10 @@ from distmat.layout.blocking import UnfitGrid
 from distmat.layout.mesh import divisors
 from dnnlib.core.memory import without_collection
 
-_MOST_PRICES = 1500  # recordings of a layer or a link, once something fits
-_MOST_TURNS = 2500  # of a layer in all rehearsals, once something fits
+_MOST_PRICES = 1300  # recordings of a layer or a link, or half as many more while nothing fits
+_MOST_CALLS = 30_000  # in all rehearsals, or in each while nothing fits
 _MOST_STAGES = 32
+_FATIGUE = 0.03
 _DOUBT = 1.15  # how far a sum of prices may be from a rehearsal
 _RENTS = 0.01, 0.1, 0.5, 2, 10, 1000  # the price of all memory, in steps
 
@@ -93,36 +95,42 @@ class _Search:
 
     def _candidates(self, limit: float) -> list[Candidate]:
         """Try the settings in the order of their bounds. Less memory may call for more turns."""
-        one = Pricing(self._machine, self._rehearsal.optimizer, 1, False, 0)
-        flops = Layouts(self._outline, one, (1, 1), 0, self._known).costs(_FirstOptions())
-        perfect = sum(cost.price.flops for cost in flops.values()) / self._machine.flop_rate
-
-        def entry(s: Setting) -> tuple[float, Setting]:
-            replicas = self._ranks // s.stages // s.ways
-            samples = -(-s.micro_batch_size // replicas) * (s.turns + s.stages - 1)
-            return perfect * samples / s.stages / s.ways, s
-
-        queue, found, best = sorted(map(entry, set(self._settings()))), [], math.inf
-        seen, unfit = {setting for _, setting in queue}, None
-        while (
-            queue and queue[0][0] < best and (len(self._known) < _MOST_PRICES or best == math.inf)
-        ):
-            setting = heapq.heappop(queue)[1]
+        queue = {setting: self._bound(setting) for setting in self._settings()}
+        ladders: dict[Setting, list[Candidate]] = {}
+        visits, best, unfit = Counter[int](), math.inf, None
+        while queue and len(self._known) < _MOST_PRICES * (1.5 if best == math.inf else 1):
+            # Each count of stages gets its chance before the search runs out.
+            setting = min(queue, key=lambda s: (queue[s] * (1 + _FATIGUE * visits[s.stages]), s))
+            if queue.pop(setting) >= best or setting in ladders or _is_futile(setting, ladders):
+                continue
             try:
-                ladder = list(self._ladder(setting, limit))
+                ladder = ladders[setting] = list(self._ladder(setting, limit))
             except UnfitGrid as error:  # a split by hand does not divide such a stage
                 unfit = error
                 continue
-            found += ladder
+            visits[setting.stages] += 1
             best = min([best, *(c.seconds for c in ladder if c.node_memory <= limit)])
-            if (over := ladder[0].node_memory / limit) > 1 and self._divides:
-                more = self._setting(*setting[:2], setting.turns * 2 ** math.ceil(math.log2(over)))
-                if more not in seen:
-                    seen.add(more)
-                    heapq.heappush(queue, entry(more))
-        if unfit and not found:
+            if ladder[0].node_memory > limit and self._divides:
+                plain = min(c.node_memory for c in ladder if not c.recomputed)
+                for need in (plain, min(c.node_memory for c in ladder)):
+                    more = self._with_more_turns(setting, need / limit)
+                    queue[more] = 0 if best == math.inf else self._bound(more)
+        if unfit and not ladders:
             raise unfit
-        return found
+        return [candidate for ladder in ladders.values() for candidate in ladder]
+
+    def _bound(self, setting: Setting) -> float:
+        """The time of the products alone, with the bubbles and the ranks that have no sample."""
+        stages, ways, turns, size, _ = setting
+        samples = -(-size // (self._ranks // stages // ways)) * (turns + stages - 1)
+        return self._flops / self._machine.flop_rate * samples / stages / ways
+
+    @cached_property
+    def _flops(self) -> int:
+        """Those of one sample."""
+        one = Pricing(self._machine, self._rehearsal.optimizer, 1, False, 0)
+        costs = Layouts(self._outline, one, (1, 1), 0, False, self._known).costs(Counter())
+        return sum(cost.price.flops for cost in costs.values())
 
     def _settings(self) -> Iterator[Setting]:
         outline = self._outline
@@ -142,6 +150,13 @@ class _Search:
         height = self._grid.height if self._keeps_grid else ways
         return Setting(stages, ways, -(-batch // size), size, height)
 
+    def _with_more_turns(self, setting: Setting, excess: float) -> Setting:
+        """Shrink the micro-batch so many times. Ranks that would have no sample share one."""
+        turns = setting.turns * 2 ** max(math.ceil(math.log2(excess)), 0)
+        ranks, size = self._ranks // setting.stages, max(self._rehearsal.batch_size // turns, 1)
+        ways = min(w for w in divisors(ranks) if w >= setting.ways and w * size >= ranks)
+        return self._setting(setting.stages, ways, turns)
+
     def _ladder(self, setting: Setting, limit: float) -> Iterator[Candidate]:
         """Yield the fastest candidate, and then ever leaner ones for as long as they do not fit."""
         outline, machine, ranks = self._outline, self._machine, self._ranks // setting.stages
@@ -155,10 +170,14 @@ class _Search:
             footprint,
         )
         shape = None if outline.has_tags else (ranks, height)
-        layouts = Layouts(outline, pricing, shape, setting.ways, self._known)
-        tables = layouts.tables(setting.turns, min(setting.turns, setting.stages))
-        scale, tried = 0.0, []
+        scale, tried = 0.0, list[Any]()
         for rent in (0, *_RENTS):
+            if rent <= _RENTS[0]:  # sharding only saves memory, so it is priced only for that
+                layouts = Layouts(outline, pricing, shape, setting.ways, rent > 0, self._known)
+                tables, tried = (
+                    layouts.tables(setting.turns, min(setting.turns, setting.stages)),
+                    [],
+                )
             if (picks := layouts.cheapest(*tables, rent * scale)) in tried:
                 continue
             tried.append(picks)
@@ -180,7 +199,7 @@ class _Search:
         for candidate in candidates:
             if fitting and candidate.seconds > _DOUBT * fitting[0].seconds:
                 break
-            is_affordable = self._rehearsed + self._effort(candidate) <= _MOST_TURNS
+            is_affordable = self._rehearsed + self._effort(candidate) <= _MOST_CALLS
             if candidate.node_memory * excess <= limit and (is_affordable or not fitting):
                 if (need := self._forecast(candidate).node_memory) <= limit:
                     fitting.append(candidate)
@@ -192,20 +211,17 @@ class _Search:
         """All, or else enough to fill the pipeline. The later ones repeat those."""
         turns = candidate.setting.turns
         return (
-            turns
-            if turns * len(candidate.costs) < _MOST_TURNS / 2
-            else min(turns, candidate.depth + 2)
+            turns if turns * candidate.calls < _MOST_CALLS / 2 else min(turns, candidate.depth + 2)
         )
 
     def _effort(self, candidate: Candidate) -> int:
-        each_rank = 1 + candidate.setting.stages / 8  # follows the other stages' layers too
-        return int(self._turns_to_rehearse(candidate) * len(candidate.costs) * each_rank)
+        return self._turns_to_rehearse(candidate) * candidate.calls
 
     def _forecast(self, candidate: Candidate) -> Forecast:
         setting, machine, arrangement = candidate.setting, self._machine, candidate.arrangement
         if (key := repr((arrangement, setting.height))) in self._forecasts:
             return self._forecasts[key]
-        if self._effort(candidate) > _MOST_TURNS:
+        if self._effort(candidate) > _MOST_CALLS:  # then the sum must do, with a margin
             memory = int(_DOUBT * candidate.node_memory)
             return Forecast(candidate.seconds, 0, memory // machine.ranks_per_node, memory)
         self._rehearsed += self._effort(candidate)
@@ -257,6 +273,11 @@ class _Search:
         )
 
 
-class _FirstOptions(dict[int, int]):
-    def __missing__(self, position: int) -> int:
-        return 0
+def _is_futile(setting: Setting, ladders: dict[Setting, list[Candidate]]) -> bool:
+    """Whether the last step towards so many ways has saved neither time nor memory."""
+    alike = sorted(s for s in ladders if s[0:3:2] == setting[0:3:2] and s.ways < setting.ways)
+    if len(alike) < 2 or setting.ways <= 4:
+        return False
+    (before, after) = (ladders[s] for s in alike[-2:])
+    leanest = [min(c.node_memory for c in ladder) for ladder in (before, after)]
+    return after[0].seconds >= before[0].seconds and leanest[1] > 0.9 * leanest[0]

@@ -14,6 +14,7 @@ from distmat.comm.communicator import OUTSIDE
 from distmat.comm.grid import Grid
 from distmat.layout.layout import NO_ENTRIES, Box, Layout, box_size, intersect, locate
 from distmat.transfer.moves import Schedule, Steps, all_to_all, transfer
+from distmat.transfer.parts import Parts
 from dnnlib.core.placeholder import Array
 
 BETWEEN = "sub-grids"
@@ -65,4 +66,4 @@ def _schedule(
     held = source.stored(shape, sender.get(me, OUTSIDE))
     wanted = target.stored(shape, receiver.get(me, OUTSIDE))
     outgoing = [shared(me, peer, held) for peer in group]
-    return Schedule(group, outgoing, [shared(peer, me, wanted) for peer in group])
+    return Schedule(group, Parts(outgoing), Parts([shared(peer, me, wanted) for peer in group]))

@@ -12,6 +12,7 @@ from distmat.comm import collective
 from distmat.comm.communicator import OUTSIDE, Communicator, Request
 from distmat.layout.layout import NO_ENTRIES, Box, Layout, box_shape, common, locate_range
 from distmat.layout.planner import Move, plan
+from distmat.transfer.parts import Parts
 from dnnlib.core.placeholder import Array
 from dnnlib.kernels.maps import copy_pieces
 from dnnlib.recording.tape import remark
@@ -24,8 +25,8 @@ class Schedule(NamedTuple):
     """The slices of the local arrays that go to and come from each rank of a move's group."""
 
     group: tuple[int, ...]
-    outgoing: list[tuple[slice, ...]]
-    incoming: list[tuple[slice, ...]]
+    outgoing: Parts
+    incoming: Parts
 
 
 def transfer(
@@ -64,12 +65,14 @@ def start_adding(source: DistArray, target: DistArray, with_own: bool = True) ->
     schedule = _schedule(move, source.shape[::-1], comm.rank)
     group = comm.subset(schedule.group, move.comm_name)
     remark(Move(move.kind, move.target, move.source, move.dims))
-    pieces = _views(terms, schedule.incoming)
-    places = _views(target.interior.T, schedule.outgoing)
-    own = [(pieces[group.rank], places[group.rank])] if with_own else []
-    pieces[group.rank] = places[group.rank] = terms[:0]
+    me, (_, outgoing, incoming), totals = group.rank, schedule, target.interior.T
+    own = [(incoming.view(terms, me), outgoing.view(totals, me))] if with_own else []
+    pieces = incoming.views(terms, me)
+    places = [
+        outgoing.view(totals, peer) for peer in range(group.size) if peer != me
+    ]  # may overlap
     buffer = dnnlib.empty([sum(_sizes(places))], source.dtype)
-    request = group.alltoall(_pack(pieces), buffer, _sizes(pieces), _sizes(places), wait=False)
+    request = group.alltoall(_pack(pieces), buffer, incoming.sizes(me), outgoing.sizes(me), False)
 
     def finish() -> None:
         request.wait()
@@ -99,32 +102,26 @@ def _schedule(move: Move, shape: tuple[int, ...], me: int) -> Schedule:
     held, wanted = source.stored(shape, me), target.stored(shape, me)
     outgoing = shared(source.owned(shape, me), target.along_axes(shape, peers, True), held)
     incoming = shared(wanted, source.along_axes(shape, peers, False), wanted)
-    return Schedule(group, outgoing, incoming)
-
-
-def _views(array: Array, parts: Sequence[tuple[slice, ...]]) -> list[Array]:
-    """Take the views to exchange. Among thousands of ranks, most pairs have none."""
-    nothing = array[:0]
-    return [nothing if NO_ENTRIES in slices else array[slices] for slices in parts]
+    return Schedule(group, Parts(outgoing), Parts(incoming))
 
 
 def _carry_out(
     move: Move, comm: Communicator, schedule: Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
     if move.kind == "filter":  # the adjoint of an all-gather of replicas: keep a part
-        dnnlib.copy(source[schedule.outgoing[0]], target[schedule.incoming[0]])
+        dnnlib.copy(schedule.outgoing.view(source, 0), schedule.incoming.view(target, 0))
         return
     if move.kind in ("all-to-all", "halo exchange"):
         yield from all_to_all(comm, schedule, source, target, wait)
         return
-    pieces = _views(source, schedule.outgoing) if move.kind == "reduce-scatter" else [source]
-    places = _views(target, schedule.incoming) if move.kind == "all-gather" else [target]
+    pieces = schedule.outgoing.views(source) if move.kind == "reduce-scatter" else [source]
+    places = schedule.incoming.views(target) if move.kind == "all-gather" else [target]
     inbox = _Inbox(places, source)
     match move.kind:
         case "all-gather":
-            yield comm.allgather(_pack(pieces), inbox.buffer, _sizes(places), wait)
+            yield comm.allgather(_pack(pieces), inbox.buffer, schedule.incoming.sizes(), wait)
         case "reduce-scatter":
-            yield comm.reduce_scatter(_pack(pieces), inbox.buffer, _sizes(pieces), wait)
+            yield comm.reduce_scatter(_pack(pieces), inbox.buffer, schedule.outgoing.sizes(), wait)
         case "all-reduce":
             yield comm.allreduce(_pack(pieces), inbox.buffer, wait=wait)
         case "permute":  # the two layouts have the same shards, on other ranks
@@ -138,15 +135,16 @@ def all_to_all(
     comm: Communicator, schedule: Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
     """Exchange the slices of a schedule."""
-    pieces = _views(source, schedule.outgoing)
-    places = _views(target, schedule.incoming)
+    me, (_, outgoing, incoming) = comm.rank, schedule
+    pieces, places = outgoing.views(source, me), incoming.views(target, me)
     # What stays on this rank goes straight to its place, in one pass with the pieces around it.
-    kept, home = pieces[comm.rank], places[comm.rank]
-    pieces[comm.rank], places[comm.rank] = kept[:0], home[:0]
-    own = [(kept, home)]
+    kept, home = outgoing.view(source, me), incoming.view(target, me)
+    own = [(kept, home)] if kept.size else []
     early, late = (own, []) if kept.strides[0] > source.strides[0] else ([], own)
     inbox = _Inbox(places, source)
-    yield comm.alltoall(_pack(pieces, *early), inbox.buffer, _sizes(pieces), _sizes(places), wait)
+    yield comm.alltoall(
+        _pack(pieces, *early), inbox.buffer, outgoing.sizes(me), incoming.sizes(me), wait
+    )
     inbox.unpack(*late)
 
 

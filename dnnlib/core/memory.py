@@ -156,6 +156,15 @@ def _allocation(array: Array) -> tuple[object, Array]:
     return array, dense.reshape(-1, order="F").view(np.uint8)
 
 
+def stacked(array: Array, count: int, stride: int) -> Array:
+    """View this array and those that follow it, every `stride` bytes, along a new last axis."""
+    shape, strides = (*array.shape, count), (*array.strides, stride)
+    if isinstance(array, Placeholder):
+        return dataclasses.replace(array, shape=shape, strides=strides)
+    storage = _allocation(array)[1]
+    return view_of(storage, address(array) - address(storage), shape, array.dtype, strides)
+
+
 def symbolic(array: Array) -> Array:
     """Return the array's placeholder while recording, and else the array itself."""
     memory = symbolic_memory.get()

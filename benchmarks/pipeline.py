@@ -30,6 +30,7 @@ def main():
         ways = {
             "1 rank": ("data", 1, 1),
             f"1 rank, {TURNS} micro-batches": ("data", TURNS, 1),
+            "2 ranks, data-parallel": ("data", 1, 2),
             f"2 stages, {TURNS} micro-batches": ("stages", TURNS, 2),
         }
         jobs = [

@@ -38,15 +38,17 @@ def choices():
     from benchmarks.zoo import ZOO
     from deuteron.explanation import Machine
 
-    errors, ratios = [], []
+    errors, ratios, machine = [], [], Machine.measure()
     for name, (build, ways) in ZOO.items():
         jobs = [
             Contender(way or "auto", step, {"name": name, "way": way}, 2, 1)
             for way in (None, *ways)
         ]
-        machine = Machine.measure()  # anew, since a shared machine's speed drifts
+        before = machine
         seconds = [result.seconds for result in compare(name, jobs, 0.05, 0.15).values()]
-        estimates = [explained(build, way).estimate(machine).seconds for way in (None, *ways)]
+        machine = Machine.measure()  # on both sides, since a shared machine's speed drifts
+        plans = [explained(build, way) for way in (None, *ways)]
+        estimates = np.mean([[x.estimate(m).seconds for x in plans] for m in (before, machine)], 0)
         errors += list(own := np.divide(estimates, seconds) - 1)
         print("  errors of the estimates:", *(f"{error:+.0%}" for error in own))
         ratios.append(seconds[0] / min(seconds[1:]))
@@ -57,7 +59,7 @@ def choices():
 
 
 def limits():
-    """A plan's resident memory is counted beyond that of a tiny model, which is the interpreter's."""
+    """Resident memory is counted beyond that of a tiny model, which is the interpreter's."""
     from benchmarks.zoo import HEAVY, ZOO
 
     idle = Contender("a tiny model", step, {"name": next(iter(ZOO)), "way": "data"}, 2, 1)

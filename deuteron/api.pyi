@@ -119,6 +119,8 @@ __all__ = [
     "Covariance",
     "Crop",
     "CrossEntropy",
+    "Cross_Grid_Sum",
+    "Cross_Grid_Sum_Slice",
     "Cutout",
     "DFTAbs",
     "DataType",
@@ -793,6 +795,14 @@ class CrossEntropy(layers.CrossEntropy):
     def __init__(
         self, *inputs: _Layers, use_labels: bool | None = False, **options: Unpack[_LayerOptions]
     ) -> None: ...
+
+class Cross_Grid_Sum(layers.Cross_Grid_Sum):
+    """A layer that gives each child the sum of all parents: an all-reduce between sub-grids."""
+    def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
+
+class Cross_Grid_Sum_Slice(layers.Cross_Grid_Sum_Slice):
+    """A layer that adds its n parents, and gives child i the i-th n-th of the sum's last axis."""
+    def __init__(self, *inputs: _Layers, **options: Unpack[_LayerOptions]) -> None: ...
 
 class Cutout(layers.Cutout):
     """A layer that zeroes a square around a random pixel. The second input gives its side."""

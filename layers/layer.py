@@ -97,7 +97,7 @@ class Layer(Node, Arithmetic):
     mixes_samples = False
     """Whether a sample's result may depend on others in its mini-batch.
 
-    Only a user then divides that into micro-batches. A class of yours is taken to, unless it says no.
+    Only a user may then ask for micro-batches. For a class of yours, the default is True.
     """
 
     output_per_child = False

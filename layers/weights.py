@@ -7,6 +7,7 @@ import enum
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -141,7 +142,7 @@ class Weights:
         self.loans: dict[Grid, Loan] = {}
 
     def place(self, grid: Grid, dist: Spread, shard: bool) -> Weights:
-        """Return what a layer on that grid works with. The first on each grid chooses the layout."""
+        """Return what a layer on that grid works with. A grid's first chooses the layout."""
         if grid is not vars(self).setdefault("grid", grid):
             return self.loans.setdefault(grid, Loan(self, grid, dist))
         if not self._is_placed:
@@ -152,7 +153,7 @@ class Weights:
         return self
 
     def _sharded(self, dist: Spread) -> Spread:
-        """Blocks stay with their ranks, whose replicas then divide them. One all-gather undoes it."""
+        """The replicas of a block divide it, so that one all-gather among them restores it."""
         over = (VC, MC, MR)[_STRATEGY.convert(self.sharding_strategy)]
         if isinstance(dist, Layout) and over is VC and WHOLE in dist.axes:
             axis, dims = dist.axes.index(WHOLE), dist.redundant_dims
@@ -221,12 +222,15 @@ class Weights:
         """Forget what the last step left. `staged` values count only once a step has passed."""
         self._terms: list[DistArray] = []
         self.sums: dict[Any, DistArray] = {}
+        self.postponed: list[Callable[[], None]] | None = (
+            None  # a list takes the products meanwhile
+        )
         self.factors: tuple[DistMatrix, DistMatrix] | None = None
         self.staged: DistArray | None = None
 
     @property
     def has_gradient(self) -> bool:
-        return bool(self._terms or self.factors)
+        return bool(self._terms or self.factors or self.postponed)
 
     def add_product(self, left: DistMatrix, right: DistMatrix) -> None:
         """Add `local_product(left, right)`, or keep its `factors` if they are the smaller.
@@ -234,7 +238,7 @@ class Weights:
         No weights are updated until all gradients are known to be finite. Factors show that as
         well as their product, which can then be made just before its update, and stay in cache.
         """
-        self._multiply_out()
+        self.multiply_out()
         self.factors = left, right
         rows, cols = left.height // left.col_comm.size, right.width // right.row_comm.size
         is_spread = self.gathers_factors and left.row_comm.size == left.grid.size
@@ -242,9 +246,9 @@ class Weights:
         is_here = self.dist == (left.dist[0], right.dist[1]) and left.dtype == self.dtype
         conform = left.layout.axes[1] == right.layout.axes[0]
         if not (is_whole and is_here and conform and left.width * (rows + cols) < rows * cols):
-            self._multiply_out()
+            self.multiply_out()
 
-    def _multiply_out(self) -> None:
+    def multiply_out(self) -> None:
         factors, self.factors = self.factors, None
         if factors is None:
             return
@@ -275,12 +279,12 @@ class Weights:
         return term
 
     def term_like(self, term: DistArray) -> DistArray | None:
-        self._multiply_out()
+        self.multiply_out()
         return next((earlier for earlier in self._terms if earlier.layout == term.layout), None)
 
     def take_term_of_each_rank(self) -> DistArray | None:
         """Remove and return the term that is a sum over all ranks, if there is one."""
-        self._multiply_out()
+        self.multiply_out()
         for k, term in enumerate(self._terms):
             if term.layout.mesh.size(term.layout.partial) == term.grid.size:
                 return self._terms.pop(k)
@@ -292,7 +296,7 @@ class Weights:
         For replicated weights that is LBANN's all-reduce over the gradient's redundant
         communicator.
         """
-        self._multiply_out()
+        self.multiply_out()
         terms, self._terms = self._terms, []
         parts = [self.values.like() for _ in terms]
         pending = [start_copy(term, part) for term, part in zip(terms, parts, strict=True)]
@@ -372,8 +376,7 @@ class WeightsProxy:
 
     def add_product(self, left: DistMatrix, right: DistMatrix) -> None:
         """Add the term `local_product(left, right)`. Neither matrix may change afterwards."""
-        if self.wants_gradient:
-            self.weights.add_product(left, right)
+        self._now_or_later(partial(self.weights.add_product, left, right))
 
     @contextlib.contextmanager
     def gradient_term(self) -> Iterator[Array]:
@@ -384,11 +387,20 @@ class WeightsProxy:
 
     def add_local_product(self, left: Array, right: Array) -> None:
         """Add left·right as this rank's term. A later micro-batch's Gemm adds to the first's."""
+        self._now_or_later(partial(self._multiply, left, right))
+
+    def _now_or_later(self, work: Callable[[], None]) -> None:
+        if self.wants_gradient and self.weights.postponed is not None:
+            self.weights.postponed.append(work)
+        elif self.wants_gradient:
+            work()
+
+    def _multiply(self, left: Array, right: Array) -> None:
         if (
             earlier := self.weights.growing(way := (self.dist, self.samples, self.dtype))
         ) is not None:
             dnnlib.gemm(1, left, right, 1, earlier.local)
-        elif self.wants_gradient:
+        else:
             dnnlib.gemm(1, left, right, 0, (term := self._new_term()).local)
             self.weights.sums[way] = self.weights.add_gradient(term)
 

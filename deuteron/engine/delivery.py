@@ -71,7 +71,7 @@ class Crossings:
 
 
 def _counterpart(x: Distributed, grid: Grid) -> Distributed:
-    """An array for x on another grid. It lies alike if it can, so that each rank has one partner."""
+    """An array for x on another grid. If it can, it lies alike: each rank has one partner."""
     if isinstance(x, DistMatrix):
         return DistMatrix(grid, x.dist, x.dtype, shape=x.shape, align=(0, 0))
     return DistTensor(grid, x.shape, x.layout if grid.size == x.grid.size else {}, x.dtype)

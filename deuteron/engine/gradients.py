@@ -29,7 +29,10 @@ class GradientSums:
         self._due: Gradients = {}
 
     def between(self, layer: Layer) -> None:
-        """After any turn but the last, sharded weights keep just their share of the gradient."""
+        """After any turn but the last, a gradient is a local sum, or a sharded one its share."""
+        for proxy in layer.proxies:
+            with working_on(layer.name, "backward"):
+                proxy.weights.multiply_out()
         for weights in dict.fromkeys(layer.weights):
             if self._last_user.get(weights) is layer:
                 keep_share(weights)
@@ -38,6 +41,25 @@ class GradientSums:
         for weights in dict.fromkeys(layer.weights):
             if self._last_user.get(weights) is layer and weights.trainable:
                 self._post(weights)
+
+    def postpone(self, layers: Sequence[Layer]) -> None:
+        """Keep these layers' products for `catch_up`, so that their error signal can leave first.
+
+        At the end of a pipeline's step, the stage before then starts a third of a turn sooner. A
+        recomputed block would have to keep its activations meanwhile, and is left alone.
+        """
+        for layer in (x for x in layers if x.recompute is None):
+            for proxy in layer.proxies:
+                proxy.weights.postponed = []
+
+    def catch_up(self, layers: Sequence[Layer]) -> None:
+        for layer in reversed(layers):
+            for weights in (proxy.weights for proxy in layer.proxies):
+                products, weights.postponed = weights.postponed or [], None
+                with working_on(layer.name, "backward"):
+                    for multiply in products:
+                        multiply()
+            self.after(layer)
 
     def complete(self) -> Gradients:
         for loan in (loan for loan in self._loans if loan.trainable):

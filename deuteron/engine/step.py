@@ -236,12 +236,16 @@ class Step:
         backward = purpose in ("train", "gradients")
         for tick in ticks(len(self._sweeps), network.num_stages, backward):
             turns = [(self._sweeps[k], stage, is_forward) for k, stage, is_forward in tick]
+            late: list[Layer] = []
             for sweep, stage, is_forward in turns:
-                if not is_forward:
+                if is_forward:
+                    sweep.forward_stage(stage)
+                elif sweep is last and stage and len(self._sweeps) > 1:
+                    sums.postpone(late := last.stages[stage])
+                    sweep.backward_stage(stage, lambda layer: None)
+                else:
                     sweep.backward_stage(stage, sums.after if sweep is last else sums.between)
-                    continue
-                sweep.forward_stage(stage)
-                if stage == network.num_stages - 1:
+                if is_forward and stage == network.num_stages - 1:
                     self._report(sweep, totals)
                     if sweep is last:
                         outputs = {layer: self._joined(layer) for layer in self.kind.outputs}
@@ -254,6 +258,7 @@ class Step:
                 waits += moves.start_forward(stage) if is_forward else moves.start_backward(stage)
             for wait in waits:
                 wait()
+            sums.catch_up(late)
         if backward:
             lazily = purpose == "train" and not (hooks.backward or self.kind.keeps_gradients)
             last.take_gradients(sums.complete(), lazily)

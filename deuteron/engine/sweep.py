@@ -54,10 +54,10 @@ class Sweep:
         self._calls: dict[Layer, tuple[Layer, list[DistMatrix]]] = {}  # each with its inputs
         self._delivered: dict[Delivery, Any] = {}
         self._wants_gradient: set[Layer] = set()
-        self._stages: dict[int, list[Layer]] = defaultdict(list)
+        self.stages: dict[int, list[Layer]] = defaultdict(list)
         self._blocks: dict[Any, list[Layer]] = defaultdict(list)  # still to be recomputed
         for layer in self.layers:
-            self._stages[network.stages[layer]].append(layer)
+            self.stages[network.stages[layer]].append(layer)
             if layer.recompute is not None and layer not in self.fed:
                 self._blocks[self._block_of(layer)].append(layer)
 
@@ -70,7 +70,7 @@ class Sweep:
 
     def forward_stage(self, stage: int) -> None:
         passive = replace(self.context, updates=False)
-        for layer in self._stages[stage]:
+        for layer in self.stages[stage]:
             wanted = [parent in self._wants_gradient for parent in layer.parents]
             is_held = layer in self.aim.held
             if layer.differentiable and (any(wanted) or (layer.learns and not is_held)):
@@ -129,7 +129,7 @@ class Sweep:
 
     def backward_stage(self, stage: int, after: Callable[[Layer], None]) -> None:
         """Backpropagate through one stage. The weights' gradients stay local sums."""
-        for layer in reversed(self._stages[stage]):
+        for layer in reversed(self.stages[stage]):
             self._backprop(layer)
             after(layer)
 

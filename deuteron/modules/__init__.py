@@ -1,8 +1,8 @@
 """Patterns of layers that can be added to a graph many times (`lbann.modules`).
 
 Reading order: `module` is the idea, and `base` wraps single layers in it. `rnn`, `transformer`
-and `subgraph` compose many layers with the help of `building`. `activations` and `transformations` hold patterns
-that have nothing to train, and so are plain functions.
+and `subgraph` compose many layers with the help of `building`. `activations` and `transformations`
+hold patterns that have nothing to train, and so are plain functions.
 """
 
 from deuteron.modules import subgraph

@@ -1,8 +1,8 @@
 """Attention whose heads run on sub-grids, at the same time (LBANN's sub-graph parallelism).
 
-Of `branches` sub-grids, each takes as many consecutive heads. A head has `d_kv` features, by default
-embed_dim / num_heads. A mask is a layer, or maps each branch's tag, from 1, to one. The three
-classes differ in how much more lies on the sub-grids.
+Of `branches` sub-grids, each takes as many consecutive heads. A head has `d_kv` features, by
+default embed_dim / num_heads. A mask is a layer, or maps each branch's tag, from 1, to one. The
+three classes differ in how much more lies on the sub-grids.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class _Branching(Named, Module[Any]):
             own = mask if mask is None or isinstance(mask, Layer) else mask[k + 1]
             new = Builder(grid_tag=k + 1) if self.branches else Builder()
             mine = range(k * share, (k + 1) * share)
-            ys = [self._attend(new, f"{name}_head{h}", *heads[h], own) for h in mine]
+            ys = [self._attend(new, f"{name}_head{h}", heads[h], own) for h in mine]
             results.append(new.Concatenation(ys, axis=1))
         if "output" in self._on_subgrids:
             return self._summed(results, "output", self.embed_dim, name)
@@ -83,7 +83,7 @@ class _Branching(Named, Module[Any]):
         ]
 
     def _summed(self, parts: Sequence[Layer], role: str, width: int, name: str) -> list[Layer]:
-        """An affine map of features that lie in slices on the sub-grids, as its result then does."""
+        """An affine map of features that lie in slices on the sub-grids. Its result does too."""
         if isinstance(parts, Layer) or len(parts) != self.branches:
             with self._checking():
                 raise ValueError(f"its {role} must be a list with a layer for each of its branches")
@@ -96,9 +96,8 @@ class _Branching(Named, Module[Any]):
         total = layers.Cross_Grid_Sum_Slice(terms)
         return [layers.Identity(total, grid_tag=k + 1) for k in range(self.branches)]
 
-    def _attend(
-        self, new: Builder, name: str, q: Layer, k: Layer, v: Layer, mask: Layer | None
-    ) -> Layer:
+    def _attend(self, new: Builder, name: str, head: Sequence[Layer], mask: Layer | None) -> Layer:
+        q, k, v = head
         scores = new.MatMul(q, k, transpose_b=True, name=f"{name}_matmul")
         scores = new.Scale(scores, constant=1 / math.sqrt(self.head_dim))
         p = new.ChannelwiseSoftmax(scores if mask is None else new.Sum(scores, mask))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -64,7 +64,7 @@ class Candidate:
             by_hand = outline.network.stages[layer], layer.grid.ranks
             places[by_hand if outline.has_tags else (stage, block)].append(layer)
         self.depth = 1 + max((stage for stage, _ in places), default=0)
-        busy, updating, memory, latest = *np.zeros((3, ranks)), Counter[int]()
+        busy, updating, memory, latest = *np.zeros((3, ranks)), defaultdict[int, float](float)
         for (stage, members), layers in places.items():
             turn, own = sum(map(self._turn, layers)), list(members)
             if self.depth > 1:  # its last output goes on, and the error signal comes back

@@ -78,7 +78,7 @@ class Layouts:
             self._placed[layer] = _once(self._own, key, self._placements, layer, owner)
 
     def tables(self, turns: int, held: int) -> tuple[list[Table], list[Table]]:
-        """The terms of a step's seconds and bytes, for so many micro-batches, and so many at once."""
+        """The terms of a step's seconds and bytes, for so many micro-batches, `held` at once."""
         seconds, nbytes = [], []
         for layer in self._outline.layers:
             scope = [layer, *self._followed(layer)]
@@ -158,7 +158,7 @@ class Layouts:
         return _planned(size, height if is_2d else size)
 
     def _followed(self, layer: Layer) -> list[Layer]:
-        """The parents whose outputs the layer takes as they lie, so that its price depends on them."""
+        """The parents whose outputs the layer takes as they lie. Its price depends on them."""
         free = (x for k, x in enumerate(layer.parents) if layer.input_form(k) is None)
         return [x for x in dict.fromkeys(free) if x.position != layer.position]
 

@@ -30,9 +30,9 @@ class Machine:
     """The rates of one rank, in seconds, bytes and flops. One that is None follows from another.
 
     A kernel takes `call_overhead`, plus its flops at the `flop_rate`, its entry-wise operations at
-    the `operation_rate`, and its bytes at the `cache_bandwidth` or the `memory_bandwidth`. A product
-    packs those from memory at the `packing_bandwidth`, so one with a short side is far below the
-    peak. Winograd's convolution and attention have rates of their own.
+    the `operation_rate`, and its bytes at the `cache_bandwidth` or the `memory_bandwidth`. A
+    product packs those from memory at the `packing_bandwidth`, so one with a short side is far
+    below the peak. Winograd's convolution and attention have rates of their own.
 
     A collective takes rounds · `latency` + bytes / `bandwidth`, which is the α–β model, and the
     time of its additions. Within one of the nodes, which have `ranks_per_node` ranks and `memory`

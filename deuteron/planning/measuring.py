@@ -29,8 +29,7 @@ from dnnlib.recording.program import Plan, Program
 from dnnlib.recording.tape import Recording
 from layers import Layer
 
-_ROUNDS = 15
-_CALM = 0.4  # the quantile that is taken, since other users of a machine only ever slow it
+_ROUNDS = 21
 _CACHE_SIZES = 4e6, 6e6, 8e6, 12e6, 16e6, 24e6, 32e6
 _MESSAGE, _SIDE = 2**17, 512  # entries
 
@@ -42,10 +41,10 @@ def rates(comm: Communicator, dtype: str, backend: Backend) -> dict[str, Any]:
     samples = [_Sample(*network, alone, dtype, backend) for network in _networks()]
     found = _fitted(comm, samples) | {"ranks_per_node": per_node, "memory": memory}
     # Half the ranks away is another node, if there is any.
-    found["latency"], found["bandwidth"], found["skew"] = _link(comm, comm.size // 2, dtype)
+    found["latency"], found["bandwidth"] = _link(comm, comm.size // 2, dtype)
     if 1 < per_node < comm.size:
         node = comm.subset(range(comm.size)[comm.rank - comm.rank % per_node :][:per_node])
-        found["node_latency"], found["node_bandwidth"], _ = _link(node, 1, dtype)
+        found["node_latency"], found["node_bandwidth"] = _link(node, 1, dtype)
     return comm.allgather_object(found)[0]
 
 
@@ -58,7 +57,7 @@ def _networks() -> Iterator[tuple[Layer, int]]:
     for width, depth, size in (32, 8, 4), (384, 3, 24), (1536, 3, 12), (768, 2, 384):
         h = samples(width)
         for k in range(depth):
-            h = layers.Tanh(layers.FullyConnected(h, num_neurons=width, name=f"{k}"), name=f"{k}t")
+            h = layers.Elu(layers.FullyConnected(h, num_neurons=width, name=f"{k}"), name=f"{k}t")
         yield h, size
     h = samples(48, 28, 28)
     for k in range(2):
@@ -90,14 +89,18 @@ class _Sample:
 
 def _fitted(comm: Communicator, samples: list[_Sample]) -> dict[str, Any]:
     """Fit each kind of kernel in each network, and their sum, as fractions of that sum."""
-    from scipy.optimize import nnls
+    from scipy.optimize import nnls  # type: ignore[import-untyped]
 
     rounds = []
     for _ in range(_ROUNDS):
         comm.barrier()
         rounds.append([sample.times() for sample in samples])
-    rounds = [own for each in comm.allgather_object(rounds) for own in each]
-    times = [np.quantile(own, _CALM, axis=0) for own in zip(*rounds, strict=True)]
+    ranks, times, skews = comm.allgather_object(rounds), [], []
+    for k in range(len(samples)):
+        calls = np.array([[each[k] for each in own] for own in ranks])  # by rank and round
+        steps, shares = calls.sum(axis=2), np.median(calls, axis=(0, 1))
+        times.append(shares * np.median(steps) / shares.sum())
+        skews.append(np.median(steps.max(axis=0)) / np.median(steps) - 1)
     fits = []
     for cache_size in _CACHE_SIZES:
         rows: dict[Any, Counter[str]] = defaultdict(Counter)
@@ -112,13 +115,14 @@ def _fitted(comm: Communicator, samples: list[_Sample]) -> dict[str, Any]:
         fits.append((error, cache_size, dict(zip(names, costs / matrix.max(axis=0), strict=True))))
     _, cache_size, each = min(fits, key=lambda fit: fit[0])
     found = {name: 1 / float(cost) if cost else math.inf for name, cost in each.items()}
+    found["skew"] = float(np.mean(skews))
     return found | {"cache_size": cache_size, "call_overhead": float(each["call_overhead"])}
 
 
-def _link(comm: Communicator, distance: int, dtype: str) -> tuple[float, float, float]:
+def _link(comm: Communicator, distance: int, dtype: str) -> tuple[float, float]:
     """Time messages where a step has them: between kernels, which leave the caches cold.
 
-    The last rank to arrive takes the message's own time, and the others wait besides.
+    The last rank to arrive takes the message's own time, since the others wait besides.
     """
     to, source = ((comm.rank + k * distance) % comm.size for k in (1, -1))
     dnnlib.fill(store := dnnlib.empty((16, 3, _SIDE, _SIDE), dtype, "C"), 1)
@@ -130,10 +134,8 @@ def _link(comm: Communicator, distance: int, dtype: str) -> tuple[float, float, 
     with dnnlib.profile() as profile:
         for _ in range(_ROUNDS):
             program()
-    own = [span.stop - span.start for span in profile.spans]
-    spans = np.reshape(comm.allgather_object(own), (comm.size, _ROUNDS, -1, 2))
-    kernels, messages = spans[..., 0], spans[..., 1]
-    small, large = np.quantile(messages.min(axis=0).reshape(-1, 2), _CALM, axis=0).tolist()
-    skews = (messages - messages.min(axis=0)).sum(axis=(0, 2)) / kernels.sum(axis=(0, 2))
-    bandwidth = _MESSAGE * store.dtype.itemsize / max(large - small, large / 10)
-    return small, bandwidth, float(np.quantile(skews, _CALM))
+    own = [span.stop - span.start for span in profile.spans if span.subject]
+    small, large = np.median(
+        np.min(comm.allgather_object(own), axis=0).reshape(-1, 2), axis=0
+    ).tolist()
+    return small, _MESSAGE * store.dtype.itemsize / max(large - small, large / 10)

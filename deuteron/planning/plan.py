@@ -156,8 +156,8 @@ class Plan:
     def tables(self) -> list[Table]:
         turns = -(-self.batch_size // (self.micro_batch_size or self.batch_size))
         title = (
-            f"A plan for {'training' if self.trains else 'prediction'} on a {times(self.grid, 'x')} "
-            f"grid, with {self.batch_size:,} sample(s) in {turns:,} micro-batch(es)"
+            f"A plan for {'training' if self.trains else 'prediction'} on a {times(self.grid, 'x')}"
+            f" grid, with {self.batch_size:,} sample(s) in {turns:,} micro-batch(es)"
         )
         header = "layer", "type", "ranks", "layout", "weights", "recomputed", "time", "memory"
         rows = [
@@ -175,8 +175,8 @@ class Plan:
             if x.layout
         ]
         total = (
-            f"A step is estimated at {in_seconds(self.seconds)}, and needs {in_units(self.memory)} on "
-            f"a node with {self.ranks_per_node} rank(s)"
+            f"A step is estimated at {in_seconds(self.seconds)}, and needs {in_units(self.memory)}"
+            f" on a node with {self.ranks_per_node} rank(s)"
         )
         return [Table(title, header, rows), Table(total)]
 

@@ -6,7 +6,7 @@ transformer's blocks are, are recorded once.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -84,6 +84,7 @@ class Pricing(NamedTuple):
                     _fence()
                     call.bp_compute(inputs, signals, grads)
                     for weights in updaters if self.accumulates else ():
+                        weights.multiply_out()
                         keep_share(weights)
             for weights, updater in updaters.items() if backward else ():
                 _update(weights, updater, buckets.get(weights))
@@ -91,7 +92,7 @@ class Pricing(NamedTuple):
         given, made = ([x.local for x in xs] for xs in ([*inputs, *signals], outputs))
         plan = Plan(recording, given, [*made, *due])
 
-        seconds, shares_messages = Counter[str](), not any(map(is_large, updaters))
+        seconds, shares_messages = defaultdict[str, float](float), not any(map(is_large, updaters))
         quick = (
             replace(self.machine, latency=0, node_latency=0) if shares_messages else self.machine
         )

@@ -83,7 +83,8 @@ class Rehearsal:
         with without_collection():
             own = self.session(grid, arrangement, machine.ranks_per_node)
             firsts = sorted({0, *(sub.ranks[0] for sub in own.network.grids)})
-            works, memory = defaultdict(list), np.zeros(grid.size, np.int64)
+            works: dict[int, list[Work]] = defaultdict(list)
+            memory = np.zeros(grid.size, np.int64)
             for rank in firsts if len(firsts) > 1 else [grid.rank]:
                 seen = Grid(planned_world(grid.size, rank), grid.height, grid.order)
                 is_own = rank == grid.rank
@@ -142,13 +143,13 @@ def _played(works: dict[int, list[Work]], machine: Machine) -> tuple[float, floa
             if work.message:
                 entered[members := work.message.collective.comm.members] += 1
                 keys[id(work.message)] = key = members, entered[members]
+                clock, unmet = clock + machine.skew * unmet, 0.0
                 starts[key].append(clock)
             if work.awaits:
                 key = keys[id(work.awaits)]
                 while len(starts[key]) < sum(other in key[0] for other in works):
                     yield True
                 clock = max(clock, *starts[key]) + machine.message_seconds(work.awaits)
-                clock, unmet = clock + machine.skew * unmet, 0.0
             elif not work.message:
                 seconds = machine.kernel_seconds(work)
                 clock, unmet = clock + seconds, unmet + seconds

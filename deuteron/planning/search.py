@@ -255,21 +255,17 @@ class _Search:
         )
 
     def _what_would_fit(self, leanest: Candidate, need: int) -> str:
-        machine, setting = self._machine, leanest.setting
-        nodes = -(-self._ranks // machine.ranks_per_node)
-        remedy = f"about {math.ceil(nodes * need / machine.memory):,} such nodes"
-        stored = sum(cost.price.stored for cost in leanest.costs.values()) / setting.stages
-        spare = machine.memory - (stored := stored * min(machine.ranks_per_node, self._ranks))
-        if (
-            not self._divides
-            and spare > 0
-            and (smaller := int(setting.micro_batch_size * spare / (need - stored)))
-        ):
-            remedy += f", or a micro_batch_size of about {smaller:,}"
+        limit, sharers = self._machine.memory, min(self._machine.ranks_per_node, self._ranks)
+        remedy = f"about {math.ceil(self._ranks / sharers * need / limit):,} such nodes"
+        stages, _, _, size, _ = leanest.setting
+        stored = sharers * sum(cost.price.stored for cost in leanest.costs.values()) / stages
+        smaller = int(size * (limit - stored) / (need - stored)) if stored < limit else 0
+        if smaller and not self._divides:
+            remedy += f", or with a micro_batch_size of about {smaller:,}"
         return (
-            f"no plan fits {self._ranks:,} rank(s): the leanest needs {in_units(need)} on a node with "
-            f"{min(machine.ranks_per_node, self._ranks)} rank(s), which has {in_units(int(machine.memory))} "
-            f"(set {LIMIT_VARIABLE} if that is wrong). It would fit with that much memory, or on {remedy}"
+            f"no plan fits {self._ranks:,} rank(s): the leanest needs {in_units(need)} on a node "
+            f"with {sharers} rank(s), which has {in_units(int(limit))} (set {LIMIT_VARIABLE} if "
+            f"that is wrong). It would fit with that much memory, or on {remedy}"
         )
 
 

@@ -9,7 +9,7 @@ from distmat.comm.communicator import Message
 from dnnlib.recording.program import Plan
 from dnnlib.recording.tape import Call
 
-_SIMPLE = 1  # operations for each entry, as an addition takes
+# What these cost for each entry, in additions. All others count as one.
 _OPERATIONS = dict.fromkeys(["divide", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf"], 8)
 _OPERATIONS |= {"mix": 8, "power": 16, "sin": 16, "cos": 16}
 
@@ -17,7 +17,7 @@ _OPERATIONS |= {"mix": 8, "power": 16, "sin": 16, "cos": 16}
 class Work(NamedTuple):
     """One call. It is local, or starts a `message`, or `awaits` one that was started earlier.
 
-    `traffic` has the bytes of each array, and its *reuse distance*: the bytes that have been touched
+    `traffic` has the bytes of each array, and its *reuse distance*: the bytes that were touched
     since that memory was last. An array is still in a cache that is larger than that.
     """
 
@@ -65,7 +65,7 @@ def _work(
         return Work(name, phase, awaits=started[subject])
     flops = call.kernel.flops(**call.arguments) if call.kernel.flops else 0
     steps = getattr(call.arguments.get("formula"), "steps", ())
-    each = sum(_OPERATIONS.get(op, _SIMPLE) for op, _ in steps)
+    each = sum(_OPERATIONS.get(op, 1) for op, _ in steps)
     arrays = call.written() if flops else call.arrays()
     return Work(name, phase, flops, each * max((x.size for x in arrays), default=0), traffic)
 

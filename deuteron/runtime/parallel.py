@@ -17,7 +17,7 @@ from distmat.comm.verdict import failing_together
 from distmat.comm.world import planned_world
 
 Parallel: TypeAlias = str | os.PathLike[str] | Machine | Plan | None
-"""None places layers as they say, "auto" or a Machine makes a plan, and a Plan or its file is one."""
+"""None keeps the layers' placement, "auto" or a Machine makes a plan, and the others are one."""
 
 
 class FreeGrid(Grid):

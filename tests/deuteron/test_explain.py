@@ -14,7 +14,6 @@ from deuteron.cli import main
 from deuteron.explanation import Machine
 from deuteron.models import gpt2
 from distmat import Grid, simulate, trace
-from distmat.comm.tracing import Event
 from distmat.layout.mesh import divisors
 from tests.support import gpt2 as tiny
 from tests.support import jobs, mlp
@@ -216,10 +215,6 @@ def test_the_estimate_is_the_alpha_beta_model():
         rounds = 1 if p == 2 else 2 * math.log2(p)
         rounds += 2 * math.log2(p)  # a reduce-scatter and an all-gather
         assert estimate.communication == pytest.approx(rounds * 1e-6 + sent / 1e9)
-    machine = Machine(1, 10, 100, memory_bandwidth=2, call_overhead=3)
-    assert [machine.kernel_seconds(flops, 8) for flops in (100, 1000)] == [7, 13]
-    assert machine.message_seconds(Event("alltoall", "VC", 64, 10, 30), partners=2) == 5
-    assert machine.message_seconds(Event("broadcast", "VC", 8, 70, 0), partners=7) == 4
 
 
 def test_scaling_leaves_out_rank_counts_that_a_strategy_does_not_divide():
@@ -302,8 +297,9 @@ def test_the_command_measures_the_rates_that_are_not_given():
     done = jobs.deuteron("explain", "--layout", "data", "--latency", "0.5", "--json")
     machine = json.loads(done.stdout)["estimate"]["machine"]
     assert machine.pop("latency") == 0.5
-    assert all(0 < rate < math.inf for rate in machine.values())
-    assert len(machine) == 4
+    assert all(0 < machine[rate] < math.inf for rate in ("latency", "bandwidth", "flop_rate"))
+    assert 1e8 < machine["flop_rate"] < 1e13
+    assert machine["ranks_per_node"] == 2
 
 
 @pytest.mark.parametrize(

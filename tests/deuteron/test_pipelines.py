@@ -1,4 +1,4 @@
-"""Sub-grids and pipelines give one rank's results, within the memory that their schedule promises."""
+"""Sub-grids and pipelines give one rank's results, in the memory that the schedule promises."""
 
 import json
 

@@ -55,6 +55,11 @@ def indices(low, high, *dims):
     return _rng.integers(low, high, (BATCH, *dims)).astype(float)
 
 
+def product_of_two_pieces(kind, parents, **arguments):
+    whole = kind(parents, **arguments)
+    return lbann.Multiply(lbann.Identity(whole), lbann.Identity(whole))
+
+
 def masks(*dims):
     """Each sample sees something, though a query may not."""
     seen = indices(0, 2, *dims)
@@ -358,6 +363,14 @@ CASES = [
         lambda x: x[:, :, [3, 4, 0]],
         [IMAGE],
         build=sliced,
+    ),
+    Case(lbann.Cross_Grid_Sum, {}, np.add, [DIMS, DIMS]),
+    Case(
+        lbann.Cross_Grid_Sum_Slice,
+        {},
+        lambda *xs: sum(xs)[..., :2] * sum(xs)[..., 2:4],
+        [(2, 6)] * 3,
+        build=product_of_two_pieces,
     ),
     Case(lbann.Concatenation, {}, lambda *xs: np.concatenate(xs, 1), [(1, 2), (3, 2), (2, 2)]),
     Case(lbann.Concatenation, {"axis": 1}, lambda *xs: np.concatenate(xs, 2), [DIMS, (2, 1)]),

@@ -1,6 +1,7 @@
 """Every layer in both layouts on 1 to 6 ranks: its values, its gradients and its stored form."""
 
 import functools
+import random
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ from numpy.testing import assert_allclose
 import deuteron as lbann
 import dnnlib
 import layers
+from deuteron.engine.gradients import GradientSums
 from deuteron.engine.step import Step, StepKind
+from deuteron.planning import layouts
 from deuteron.runtime.setup import new_network
 from distmat import Grid
 from layers.graph import after_dependencies
@@ -39,7 +42,9 @@ class Problem(NamedTuple):
 def build(case, layout, through_prototext=False):
     """The layer, with weights in front of each input. `layout` may be a strategy or a block."""
     options = {"parallel_strategy" if isinstance(layout, dict) else "data_layout": layout}
-    options = layout if "recompute" in layout else options
+    options = (
+        layout if isinstance(layout, dict) and {"recompute", "grid_tag"} & {*layout} else options
+    )
     dims = [np.shape(x)[1:] if isinstance(x, np.ndarray) else x for x in case.inputs]
     inputs = [lbann.Input(data_field=f"x{k}", dims=d, **options) for k, d in enumerate(dims)]
     make = case.build or (lambda kind, parents, **arguments: kind(parents, **arguments))
@@ -150,7 +155,10 @@ def check_two_in_flight(number, layout, grid):
             step._sweeps[0].forward()
             sweeps += step._sweeps
         for k in order:
-            sweeps[k].backward(machinery.term_scales, None, lazily=False)
+            sums = GradientSums(sweeps[k].layers, machinery.network.weights, None)
+            sweeps[k].seed(machinery.term_scales)
+            sweeps[k].backward_stage(0, sums.after)
+            sweeps[k].take_gradients(sums.complete(), lazily=False)
             found = {w.name: w.gathered(g) for w, g in sweeps[k].gradients.items()}
             assert found.keys() == alone[k].keys()
             for name, gradient in found.items():
@@ -192,6 +200,21 @@ def test_a_layer_tells_its_placement_without_being_changed(number, reference_bac
 @pytest.mark.parametrize("number", NUMBERS[: 3 - len(OPERATORS)])
 def test_layer_when_backprop_computes_it_again(number):
     check(number, {"recompute": 0}, Grid())
+
+
+@pytest.mark.parametrize("number", NUMBERS[: 3 - len(OPERATORS)])
+@pytest.mark.sweep(every=7)
+def test_layer_on_a_sub_grid_and_wherever_a_plan_may_put_it(number, monkeypatch):
+    def at_random(sizes, tables):
+        return {variable: rng.randrange(size) for variable, size in sizes.items()}
+
+    def work(grid):
+        check(number, {"grid_tag": 2}, grid)
+        check(number, None, grid, optimizer=lbann.SGD(), parallel="auto")
+
+    rng = random.Random(number)
+    monkeypatch.setattr(layouts, "cheapest", at_random)
+    on_grid((2, 2), work)
 
 
 # The operators' own tests run each of them in float32 on every backend.

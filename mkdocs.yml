@@ -77,12 +77,15 @@ nav:
       - course/14-extending.md
       - course/15-testing.md
       - course/16-one-step.md
-      - course/17-cholesky.md
+      - course/17-pipelines.md
+      - course/18-planner.md
+      - course/19-cholesky.md
       - names.md
   - Manual:
       - installing.md
       - training.md
       - guards.md
+      - planning.md
       - explain.md
       - data.md
       - checkpoints.md

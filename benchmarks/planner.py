@@ -59,7 +59,7 @@ def choices():
 
 
 def limits():
-    """Resident memory is counted beyond that of a tiny model, which is the interpreter's."""
+    """Resident memory is counted beyond the batch and a tiny model's, which is Python's own."""
     from benchmarks.zoo import HEAVY, ZOO
 
     idle = Contender("a tiny model", step, {"name": next(iter(ZOO)), "way": "data"}, 2, 1)
@@ -67,7 +67,8 @@ def limits():
         result.peak_bytes for result in compare("Memory", [idle], seconds_per_round=0).values()
     )
     for name, (build, _) in HEAVY.items():
-        limit = int(0.6 * 2 * explained(build, "data").memory.total)
+        data = sum(field.nbytes for field in build(None)[1].values())
+        limit = int(0.7 * 2 * explained(build, "data").memory.total)
         options = {
             "data": {"way": "data"},
             f"auto within {limit / 2**20:.0f} MiB": {"way": None, "limit": limit},
@@ -76,7 +77,7 @@ def limits():
             Contender(label, step, {"name": name} | own, 2, 1) for label, own in options.items()
         ]
         for label, result in compare(name, jobs, 0.05, 0).items():
-            used = 2 * (result.peak_bytes - base) / limit
+            used = 2 * (result.peak_bytes - base - data) / limit
             if label == "data":
                 print(f"  data-parallel memory over the limit: {used:.2f}")
             else:

@@ -100,6 +100,9 @@ class Layer(Node, Arithmetic):
     Only a user may then ask for micro-batches. For a class of yours, the default is True.
     """
 
+    depends_on_ranks = False
+    """Whether its results change with its ranks. A plan then leaves it on all of them, unsplit."""
+
     output_per_child = False
     """Whether each child has an output of its own. Otherwise all children read the one output."""
 

@@ -38,14 +38,15 @@ def ticks(micro_batches: int, stages: int, backward: bool) -> list[list[Turn]]:
 
 
 def default_micro_batch_size(network: Network, batch_size: int) -> int:
-    """Divide a mini-batch just for a pipeline, and only if that changes no result."""
+    """Divide a mini-batch for a plan or a pipeline, but only if that changes no result."""
+    if any(layer.mixes_samples for layer in network.layers):
+        return batch_size
     if network.micro_batch_size:
         return network.micro_batch_size
     learning = [layer for layer in network.layers if layer.weights]
     places = {(layer.grid, network.stages[layer]) for layer in learning}
     grids, stages = ({place[k] for place in places} for k in (0, 1))
-    is_pipeline = len(places) == len(grids) == len(stages) > 1 and network.grid not in grids
-    if not is_pipeline or any(layer.mixes_samples for layer in network.layers):
+    if not len(places) == len(grids) == len(stages) > 1 or network.grid in grids:
         return batch_size
     replicas = min(x.mesh.shape[-1] if x.mesh else x.grid.size for x in learning)
     return -(-batch_size // (_TURNS * len(stages) * replicas)) * replicas

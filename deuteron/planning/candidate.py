@@ -39,25 +39,24 @@ class Candidate:
         recomputed: float,
         machine: Machine,
     ) -> None:
-        self.outline, self.setting, self.costs, self.recomputed = (
-            outline,
-            setting,
-            costs,
-            recomputed,
-        )
-        self.blocks = {
-            x: x.recompute for x in costs if x.recompute is not None and outline.backward
-        }
-        is_by_hand, segments, ranks = bool(self.blocks), outline.segments, outline.network.grid.size
+        self.outline, self.setting, self.costs = outline, setting, costs
+        self.recomputed, segments = recomputed, outline.segments
+        self.blocks = {x: x.recompute for x in costs if x.recompute is not None}
         times = [sum(map(self.seconds_of, segment)) for segment in segments]
         runs: dict[int, list[list[Layer]]] = defaultdict(list)
         for segment, stage in zip(segments, balanced(times, setting.stages), strict=True):
             runs[stage].append(segment)
         self.stages = {x: stage for stage, run in runs.items() for segment in run for x in segment}
-        if recomputed and not is_by_hand:
+        if recomputed and not self.blocks:
             for stage, run in runs.items():
                 self._recompute(run, recomputed, min(setting.turns, setting.stages - stage))
+        self.fed = sum(costs[x].price.made for x in costs if isinstance(x, Input))
+        self._add_up(machine)
 
+    def _add_up(self, machine: Machine) -> None:
+        """The first micro-batch passes all stages, and the others follow at the slowest's pace."""
+        outline, setting, costs = self.outline, self.setting, self.costs
+        ranks = outline.network.grid.size
         places: dict[tuple[int, Sequence[int]], list[Layer]] = defaultdict(list)
         for layer, stage in self.stages.items():
             block = range(ranks * stage // setting.stages, ranks * (stage + 1) // setting.stages)
@@ -73,10 +72,7 @@ class Candidate:
             updating[own] += sum(self._share(x) * costs[x].price.update for x in layers)
             memory[own] += self._bytes(layers, min(setting.turns, self.depth - stage))
             latest[stage] = max(latest[stage], turn)
-        self.turn, self.fed = (
-            float(busy.max()),
-            sum(costs[x].price.made for x in costs if isinstance(x, Input)),
-        )
+        self.turn = float(busy.max())
         self.seconds = sum(latest.values()) + (setting.turns - 1) * self.turn + updating.max()
         self.node_memory = fullest_node(memory, machine)
 
@@ -101,10 +97,8 @@ class Candidate:
         return Arrangement(options, setting.stages if setting.stages > 1 else None, size)
 
     def seconds_of(self, layer: Layer) -> float:
-        return (
-            self.setting.turns * self._turn(layer)
-            + self._share(layer) * self.costs[layer].price.update
-        )
+        update = self._share(layer) * self.costs[layer].price.update
+        return self.setting.turns * self._turn(layer) + update
 
     def bytes_of(self, layer: Layer) -> int:
         cost = self.costs[layer]
@@ -112,12 +106,8 @@ class Candidate:
 
     def _turn(self, layer: Layer) -> float:
         _, price, moves, _ = self.costs[layer]
-        return (
-            price.forward
-            + price.backward
-            + moves
-            + (price.forward + moves / 2) * (layer in self.blocks)
-        )
+        again = price.forward + moves / 2 if layer in self.blocks and self.outline.backward else 0
+        return price.forward + price.backward + moves + again
 
     def _share(self, layer: Layer) -> float:
         """Shared weights are stored and updated once, but each stage has their gradient."""

@@ -11,7 +11,7 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -52,24 +52,26 @@ class Cost(NamedTuple):
     saved: int  # bytes for each micro-batch, without those that an earlier layer saves too
 
 
-class Layouts:
-    """The placements of all layers on grids of a `shape`, where a split is into so many `ways`.
+class Freedom(NamedTuple):
+    """What may be chosen for a layer."""
 
-    With no shape, each layer keeps its own grid. With no ways, it keeps its placement too. Weights
-    are sharded only if it `shards`. `known` holds all prices so far.
+    shape: tuple[int, int] | None  # the ranks and the height of its grid, unless it keeps its own
+    ways: int = 0  # into which it may split a sample. With 0 it keeps its placement
+    shards: bool = False
+
+
+class Layouts:
+    """The placements of all layers, for a stage that has `held` micro-batches at once.
+
+    `known` holds all prices so far.
     """
 
     def __init__(
-        self,
-        outline: Outline,
-        pricing: Pricing,
-        shape: tuple[int, int] | None,
-        ways: int,
-        shards: bool,
-        known: dict[Any, Any],
+        self, outline: Outline, pricing: Pricing, freedom: Freedom, held: int, known: dict[Any, Any]
     ) -> None:
-        self._outline, self._pricing, self._shape, self._ways = outline, pricing, shape, ways
-        self._shards, self._known, self._own = shards, known, dict[Any, Any]()
+        self._outline, self._pricing, self._held = outline, pricing, held
+        self._shape, self._ways, self._shards = freedom
+        self._known, self._own = known, dict[Any, Any]()
         # A pass's stand-in follows the user's layer that it was made from, whose position it has.
         self._placed: dict[Layer, list[Placed]] = {}
         for layer in outline.layers:
@@ -77,9 +79,10 @@ class Layouts:
             key = outline.kinds[layer], outline.kinds.get(owner, type(owner))
             self._placed[layer] = _once(self._own, key, self._placements, layer, owner)
 
-    def tables(self, turns: int, held: int) -> tuple[list[Table], list[Table]]:
-        """The terms of a step's seconds and bytes, for so many micro-batches, `held` at once."""
-        seconds, nbytes = [], []
+    @cached_property
+    def _tables(self) -> tuple[list[Table], list[Table]]:
+        """The terms of a step's seconds, and those of its bytes."""
+        seconds, nbytes, turns, held = [], [], self._pricing.turns, self._held
         for layer in self._outline.layers:
             scope = [layer, *self._followed(layer)]
             key = "layer", *(id(self._placed[x]) for x in scope), *layer.parent_outputs
@@ -97,8 +100,9 @@ class Layouts:
                 seconds.append(self._table(scope, turns * costs / (1 if is_few else len(readers))))
         return [*seconds, *self._sharing_tables(turns)], nbytes
 
-    def cheapest(self, seconds: list[Table], nbytes: list[Table], rent: float) -> dict[int, int]:
+    def cheapest(self, rent: float) -> dict[int, int]:
         """Pick an option for each position, if a byte costs `rent` seconds."""
+        seconds, nbytes = self._tables
         sizes = {layer.position: len(placed) for layer, placed in self._placed.items()}
         return cheapest(sizes, [*seconds, *((scope, rent * t) for scope, t in nbytes if rent)])
 
@@ -136,7 +140,7 @@ class Layouts:
         grid, options = self._grid(layer, True), [dict[str, Any]()]
         if not self._ways or grid.size == 1:
             return options
-        if layer.is_built_in and not is_placed_by_hand(layer):
+        if layer.is_built_in and not (is_placed_by_hand(layer) or layer.depends_on_ranks):
             options.append({"data_layout": "model_parallel"})
             dims = layer.split_dims() if self._ways > 1 and not grid.size % self._ways else ()
             for axis, extent in zip(axis_names(1 + len(dims))[1:], dims, strict=True):
@@ -228,7 +232,14 @@ class Layouts:
         outline, trial = self._outline, placed.layer
         is_2d = any(map(_is_2d, (trial.dist, *forms)))
         grid = self._grid(layer, is_2d)
-        key = outline.kinds[layer], repr(placed.option), *forms, grid, self._pricing[2:4]
+        key = (
+            outline.kinds[layer],
+            repr(placed.option),
+            *forms,
+            grid,
+            self._pricing.batch_size,
+            self._pricing.accumulates,
+        )
 
         def record() -> Price:
             there = trial if trial.grid is grid else trial.placed(grid, {})

@@ -100,7 +100,7 @@ def _fitted(comm: Communicator, samples: list[_Sample]) -> dict[str, Any]:
         calls = np.array([[each[k] for each in own] for own in ranks])  # by rank and round
         steps, shares = calls.sum(axis=2), np.median(calls, axis=(0, 1))
         times.append(shares * np.median(steps) / shares.sum())
-        skews.append(np.median(steps.max(axis=0)) / np.median(steps) - 1)
+        skews.append(np.median(calls.max(axis=0).sum(axis=1)) / np.median(steps) - 1)
     fits = []
     for cache_size in _CACHE_SIZES:
         rows: dict[Any, Counter[str]] = defaultdict(Counter)

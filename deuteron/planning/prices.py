@@ -57,8 +57,12 @@ class Pricing(NamedTuple):
     machine: Machine
     optimizer: Optimizer | None
     batch_size: int  # of a micro-batch
-    accumulates: bool
+    turns: int  # micro-batches in a step
     footprint: float  # the bytes that the rest of a step touches
+
+    @property
+    def accumulates(self) -> bool:
+        return self.turns > 1
 
     def of_layer(
         self, layer: Layer, wanted: Sequence[bool], forms: Sequence[Form], backward: bool

@@ -22,7 +22,7 @@ from deuteron.engine.schedule import default_micro_batch_size
 from deuteron.engine.session import Session
 from deuteron.engine.step import StepKind, targets
 from deuteron.planning.candidate import Candidate, Setting
-from deuteron.planning.layouts import Layouts
+from deuteron.planning.layouts import Cost, Freedom, Layouts
 from deuteron.planning.machine import Machine
 from deuteron.planning.outline import Outline
 from deuteron.planning.plan import Plan
@@ -33,12 +33,14 @@ from distmat.comm.world import planned_world
 from distmat.layout.blocking import UnfitGrid
 from distmat.layout.mesh import divisors
 from dnnlib.core.memory import without_collection
+from layers import Layer
 
 _MOST_PRICES = 1300  # recordings of a layer or a link, or half as many more while nothing fits
 _MOST_CALLS = 30_000  # in all rehearsals, or in each while nothing fits
 _MOST_STAGES = 32
-_FATIGUE = 0.03
+_FATIGUE = 0.03  # by which each setting that was tried holds back those with as many stages
 _DOUBT = 1.15  # how far a sum of prices may be from a rehearsal
+_FULL = 0.95  # of the memory, unless nothing fits that. Libraries have buffers too
 _RENTS = 0.01, 0.1, 0.5, 2, 10, 1000  # the price of all memory, in steps
 
 
@@ -87,10 +89,8 @@ class _Search:
 
     def as_placed(self) -> Plan:
         batch, network = self._rehearsal.batch_size, self._outline.network
-        size = min(
-            self._rehearsal.micro_batch_size or default_micro_batch_size(network, batch), batch
-        )
-        setting = Setting(1, 0, -(-batch // size), size, self._grid.height)
+        size = self._rehearsal.micro_batch_size or default_micro_batch_size(network, batch)
+        setting = Setting(1, 0, -(-batch // size), min(size, batch), self._grid.height)
         return self._plan(next(self._ladder(setting, math.inf)))
 
     def _candidates(self, limit: float) -> list[Candidate]:
@@ -128,13 +128,14 @@ class _Search:
     @cached_property
     def _flops(self) -> int:
         """Those of one sample."""
-        one = Pricing(self._machine, self._rehearsal.optimizer, 1, False, 0)
-        costs = Layouts(self._outline, one, (1, 1), 0, False, self._known).costs(Counter())
+        one = Pricing(self._machine, self._rehearsal.optimizer, 1, 1, 0)
+        costs = Layouts(self._outline, one, Freedom((1, 1)), 1, self._known).costs(Counter())
         return sum(cost.price.flops for cost in costs.values())
 
     def _settings(self) -> Iterator[Setting]:
         outline = self._outline
-        most = 1 if outline.has_tags else min(len(outline.segments), _MOST_STAGES)
+        stays = outline.has_tags or any(layer.depends_on_ranks for layer in outline.layers)
+        most = 1 if stays else min(len(outline.segments), _MOST_STAGES)
         for stages in (count for count in divisors(self._ranks) if count <= max(most, 1)):
             depth = outline.network.num_stages if outline.has_tags else stages
             counts = {2 * depth, 4 * depth, 8 * depth} if depth > 1 else {1}
@@ -144,11 +145,9 @@ class _Search:
 
     def _setting(self, stages: int, ways: int, turns: int) -> Setting:
         batch, replicas = self._rehearsal.batch_size, self._ranks // stages // ways
-        size = min(
-            self._rehearsal.micro_batch_size or -(-batch // (turns * replicas)) * replicas, batch
-        )
+        size = self._rehearsal.micro_batch_size or -(-batch // (turns * replicas)) * replicas
         height = self._grid.height if self._keeps_grid else ways
-        return Setting(stages, ways, -(-batch // size), size, height)
+        return Setting(stages, ways, -(-batch // size), min(size, batch), height)
 
     def _with_more_turns(self, setting: Setting, excess: float) -> Setting:
         """Shrink the micro-batch so many times. Ranks that would have no sample share one."""
@@ -159,43 +158,41 @@ class _Search:
 
     def _ladder(self, setting: Setting, limit: float) -> Iterator[Candidate]:
         """Yield the fastest candidate, and then ever leaner ones for as long as they do not fit."""
-        outline, machine, ranks = self._outline, self._machine, self._ranks // setting.stages
-        height = max(h for h in divisors(ranks) if h <= setting.height)
-        footprint = 2 * self._weights / self._ranks
-        pricing = Pricing(
-            machine,
-            self._rehearsal.optimizer,
-            setting.micro_batch_size,
-            setting.turns > 1,
-            footprint,
-        )
-        shape = None if outline.has_tags else (ranks, height)
-        scale, tried = 0.0, list[Any]()
-        for rent in (0, *_RENTS):
-            if rent <= _RENTS[0]:  # sharding only saves memory, so it is priced only for that
-                layouts = Layouts(outline, pricing, shape, setting.ways, rent > 0, self._known)
-                tables, tried = (
-                    layouts.tables(setting.turns, min(setting.turns, setting.stages)),
-                    [],
-                )
-            if (picks := layouts.cheapest(*tables, rent * scale)) in tried:
-                continue
-            tried.append(picks)
-            costs = layouts.costs(picks)
-            for share in (0, 0.25, 0.5, 0.75, 1) if outline.backward else (0,):
-                yield (candidate := Candidate(outline, setting, costs, share, machine))
-                if candidate.node_memory <= limit:
-                    break
-            if candidate.node_memory <= limit and not share:
+        layouts = self._layouts(setting, shards=False)
+        rungs = list(self._recomputing(setting, layouts.costs(layouts.cheapest(0)), limit))
+        yield from rungs
+        if (fastest := rungs[0]).node_memory <= limit:
+            return
+        layouts, tried = self._layouts(setting, shards=True), []  # which only saves memory
+        each = fastest.node_memory / self._machine.ranks_per_node
+        for rent in _RENTS:
+            if (picks := layouts.cheapest(rent * fastest.seconds / each)) not in tried:
+                tried.append(picks)
+                rungs = list(self._recomputing(setting, layouts.costs(picks), limit))
+                yield from rungs
+                if rungs[0].node_memory <= limit:
+                    return
+
+    def _recomputing(
+        self, setting: Setting, costs: dict[Layer, Cost], limit: float
+    ) -> Iterator[Candidate]:
+        for share in (0, 0.25, 0.5, 0.75, 1) if self._outline.backward else (0,):
+            yield (candidate := Candidate(self._outline, setting, costs, share, self._machine))
+            if candidate.node_memory <= limit:
                 return
-            scale = scale or candidate.seconds * machine.ranks_per_node / max(
-                candidate.node_memory, 1
-            )
+
+    def _layouts(self, setting: Setting, shards: bool) -> Layouts:
+        stages, ways, turns, size, height = setting
+        ranks, footprint = self._ranks // stages, 2 * self._weights / self._ranks
+        shape = ranks, max(h for h in divisors(ranks) if h <= height)
+        pricing = Pricing(self._machine, self._rehearsal.optimizer, size, turns, footprint)
+        freedom = Freedom(None if self._outline.has_tags else shape, ways, shards)
+        return Layouts(self._outline, pricing, freedom, min(turns, stages), self._known)
 
     def _winner(self, candidates: list[Candidate]) -> Candidate | None:
         """Rehearse candidates, fastest first, as long as one may fit and be the best."""
         fitting: list[Candidate] = []
-        excess, limit = 1 / _DOUBT, self._machine.memory
+        excess, limit = 1 / _DOUBT, _FULL * self._machine.memory
         for candidate in candidates:
             if fitting and candidate.seconds > _DOUBT * fitting[0].seconds:
                 break
@@ -210,9 +207,8 @@ class _Search:
     def _turns_to_rehearse(self, candidate: Candidate) -> int:
         """All, or else enough to fill the pipeline. The later ones repeat those."""
         turns = candidate.setting.turns
-        return (
-            turns if turns * candidate.calls < _MOST_CALLS / 2 else min(turns, candidate.depth + 2)
-        )
+        is_short = turns * candidate.calls < _MOST_CALLS / 2
+        return turns if is_short else min(turns, candidate.depth + 2)
 
     def _effort(self, candidate: Candidate) -> int:
         return self._turns_to_rehearse(candidate) * candidate.calls
@@ -271,9 +267,10 @@ class _Search:
 
 def _is_futile(setting: Setting, ladders: dict[Setting, list[Candidate]]) -> bool:
     """Whether the last step towards so many ways has saved neither time nor memory."""
-    alike = sorted(s for s in ladders if s[0:3:2] == setting[0:3:2] and s.ways < setting.ways)
+    alike = [s for s in sorted(ladders) if (s.stages, s.turns) == (setting.stages, setting.turns)]
+    alike = [s for s in alike if s.ways < setting.ways]
     if len(alike) < 2 or setting.ways <= 4:
         return False
-    (before, after) = (ladders[s] for s in alike[-2:])
+    before, after = (ladders[s] for s in alike[-2:])
     leanest = [min(c.node_memory for c in ladder) for ladder in (before, after)]
     return after[0].seconds >= before[0].seconds and leanest[1] > 0.9 * leanest[0]

@@ -59,6 +59,7 @@ class _BatchNormalization(Layer):
         ]
         self.keeps_averages = self.statistics == "by_mode"
         self.mixes_samples = self.statistics != "running"
+        self.depends_on_ranks = self.mixes_samples and group_size > 0
         self.lost, self.group_size = int(bessel), group_size
 
     def fp_compute(self, inputs: Matrices, outputs: Matrices) -> None:

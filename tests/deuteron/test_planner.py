@@ -151,6 +151,23 @@ def test_what_is_placed_by_hand_is_kept():
     assert [x.ranks for x in staged.layers if x.weights_layouts] == [(0, 1)] * 2 + [(2, 3)] * 2
 
 
+@pytest.mark.parametrize("group", [0, 1])
+def test_batch_norm_keeps_its_statistics_under_a_plan_and_a_larger_batch(group):
+    def built(size):
+        h = lbann.Input(data_field="samples", dims=64)
+        for _ in range(4):
+            h = lbann.FullyConnected(h, num_neurons=64)
+            h = lbann.BatchNormalization(h, statistics_group_size=group)
+        return zoo.regression(h, zoo.normal(size, 64))
+
+    plan = explained(built(4), 2, SLOW_LINKS).plan
+    assert plan.stages == 2 - group
+    found, expected = (
+        simulate(2, lambda _, p=p: trained(built(12), parallel=p)) for p in (plan, None)
+    )
+    assert_allclose(found[0], expected[0], rtol=1e-10, atol=1e-12)
+
+
 def test_a_users_own_layer_is_neither_moved_nor_given_micro_batches():
     class Own(lbann.Identity): ...
 

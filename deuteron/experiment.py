@@ -26,6 +26,7 @@ from deuteron.runtime.parallel import Parallel, checked_parallel
 from deuteron.training.tasks import Evaluation, Task, Training, seed_for
 from deuteron.training.trainer import Callback, Trainer
 from distmat import Grid, world
+from distmat.comm.verdict import failing_together
 from distmat.comm.world import is_in_job
 from dnnlib import Backend
 from dnnlib.core.memory import as_array
@@ -90,8 +91,10 @@ def run(
         save_prototext(folder / name, binary_protobuf, **parts)
     if not setup_only:
         seed = seed_for(trainer, model)
+        with failing_together(grid.comm if isinstance(grid, Grid) else world()):
+            parallel = checked_parallel(parallel)
         settings = seed, grid, dtype, backend, data_reader, optimizer
-        task = Training(trainer, *settings, parallel=checked_parallel(parallel))
+        task = Training(trainer, *settings, parallel=parallel)
         _launch(task, model, work_dir, environment, procs_per_node, nodes, **lbann_options)
     return 0
 
@@ -159,8 +162,9 @@ def _launch(
     check_launch_options(lbann_options, nodes, world().size if in_job else ranks, in_job)
     if in_job and ranks * nodes not in (1, world().size):
         notice([f"procs_per_node={ranks} within this job of {world().size}"])
-    if count := asked_subgrids(lbann_options.get("lbann_args")):
-        environment = {**(environment or {}), subgrids.VARIABLE: count}
+    count = asked_subgrids(lbann_options.get("lbann_args"))
+    if count := count or (environment or {}).get(subgrids.VARIABLE):
+        model.num_subgrids = subgrids.as_count(str(count))
     with in_work_dir(work_dir or experiment_dir, environment or {}):
         if in_job or ranks == 1:
             return task(model)

@@ -84,7 +84,7 @@ class Model(BaseModel):
         vars(self).update(model_options(lbann_options))
         self.epochs, self.name = epochs, name or "model0"
         self.micro_batch_size, self.epoch_size = micro_batch_size, epoch_size
-        self.optimizer = None
+        self.optimizer = self.num_subgrids = None
         # As in LBANN, a script may still add to the objective and the lists that it has passed.
         objectives = objectives_of(objective_function)
         is_named = isinstance(objective_function, Mapping)

@@ -127,5 +127,6 @@ def _machine(given: dict[str, Any], options: argparse.Namespace) -> Machine:
 
 def _estimates(plan: Explanation, machine: Machine) -> list[Estimate]:
     """Estimate a step for each power of two of ranks, and for the grid that was asked for."""
-    by_grid = {e.grid: e for e in [*plan.scaling(machine), plan.estimate(machine)]}
+    others = [] if plan.plan else plan.scaling(machine)  # a plan is for its own ranks
+    by_grid = {e.grid: e for e in [*others, plan.estimate(machine)]}
     return sorted(by_grid.values(), key=lambda estimate: estimate.ranks)

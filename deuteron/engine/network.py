@@ -34,6 +34,9 @@ from operators.declared.arguments import unknown
 Named = TypeVar("Named", Layer, Weights, BaseMetric)
 
 
+_LAYOUT = "data_layout", "parallel_strategy", "row_parallel"
+
+
 class Blueprint(NamedTuple):
     """The graph as the user had it at setup, without initial values: what a checkpoint stores."""
 
@@ -90,10 +93,11 @@ class Network:
             layer.forget_datatypes()
         options, num_subgrids, self.micro_batch_size = arrangement or Arrangement()
         for layer, chosen in zip(self.users_layers, options, strict=False):
-            _arrange(layer, chosen)
+            vars(layer).update(chosen)
         graph = Graph(self.users_layers[:], self.input_dims, grid, dtype, num_subgrids)
         for rewrite in REWRITES:
             rewrite(graph)
+        self.num_subgrids = graph.num_subgrids
         self.layers, self.stages = graph.layers, stages_of(graph.layers)
         self.num_stages = 1 + max(self.stages.values(), default=0)
         self.grids = list(dict.fromkeys(layer.grid for layer in self.layers))
@@ -214,14 +218,12 @@ def is_placed_by_hand(layer: Layer) -> bool:
     return bool(layer.data_layout) or any(count > 1 for count in groups)
 
 
-def _arrange(layer: Layer, options: Mapping[str, Any]) -> None:
-    """Give a layer a plan's options, but for those that the user has set."""
-    kept = (
-        {"data_layout", "parallel_strategy", "row_parallel"} if is_placed_by_hand(layer) else set()
-    )
-    given = {"grid_tag": own_tag(layer), "recompute": layer.recompute}
-    options = {name: value for name, value in options.items() if name not in kept}
-    vars(layer).update(options | {name: v for name, v in given.items() if v is not None})
+def own_options(layer: Layer) -> dict[str, Any]:
+    """Those options of a plan that the user has set."""
+    names = _LAYOUT if is_placed_by_hand(layer) else ()
+    own = {name: getattr(layer, name, None) for name in (*names, "recompute")}
+    own["grid_tag"] = own_tag(layer)
+    return {name: value for name, value in own.items() if value not in (None, {}, "")}
 
 
 def in_model_order(reported: Sequence[Layer], others: Iterable[Layer]) -> list[Layer]:

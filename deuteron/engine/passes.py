@@ -44,7 +44,8 @@ def assign_grids(graph: Graph) -> None:
 
     A language model's tied table then lies with its head, whose stage has the fewest blocks.
     """
-    for layer, grid in grids_of(graph.layers, graph.grid, graph.num_subgrids).items():
+    grids, graph.num_subgrids = grids_of(graph.layers, graph.grid, graph.num_subgrids)
+    for layer, grid in grids.items():
         layer.grid = vars(layer).get("grid", grid)  # a decoder's layers come with theirs
         for weights in layer.weights:
             weights.grid = layer.grid
@@ -90,7 +91,8 @@ def infer_shapes(graph: Graph) -> None:
         graph.layers.append(layer)
 
     for layer in given:
-        with blaming(layer.label):
+        where = f", on a sub-grid of {layer.grid.size} rank(s)" * (layer.grid is not graph.grid)
+        with blaming(layer.label + where):
             if isinstance(layer, layers.Input):
                 layer.take_dims(graph.input_dims)
             if count := layer.classes_to_encode([source.dims for source in sources(layer)]):

@@ -35,10 +35,13 @@ def subgrid(grid: Grid, tag: int, count: int) -> Grid:
     return grid.subgrid(ranks, height)
 
 
-def grids_of(layers: Sequence[Layer], grid: Grid, count: int | None = None) -> dict[Layer, Grid]:
+def grids_of(
+    layers: Sequence[Layer], grid: Grid, count: int | None
+) -> tuple[dict[Layer, Grid], int]:
     """Follow LBANN's rule: a layer without a tag has its parents', or 0 if those differ.
 
-    An untagged source, such as an Input, joins its children, which saves a message.
+    An untagged source, such as an Input, joins its children, which saves a message. Also return
+    the number of sub-grids.
     """
     tags: dict[Layer, int] = {}
     for layer in layers:
@@ -47,15 +50,15 @@ def grids_of(layers: Sequence[Layer], grid: Grid, count: int | None = None) -> d
     for layer in (x for x in layers if not x.parents and own_tag(x) is None):
         if not (layer.weights or layer.parallel_strategy):
             tags[layer] = _common([tags[x] for x in layer.children if x in tags])
-    if highest := max(tags.values(), default=0):
-        count = count or _asked_count() or highest
-    for layer in (x for x in layers if tags[x] > (count or 0)):
+    highest = max(tags.values(), default=0)
+    count = highest and (count or as_count(os.environ.get(VARIABLE, "")) or highest)
+    for layer in (x for x in layers if tags[x] > count):
         raise ValueError(
             f"{layer.label} has the grid_tag {tags[layer]}, but {VARIABLE} (or --num-subgrids) "
             f"makes only {count} sub-grid(s); raise that, or leave it out"
         )
-    blocks = {tag: subgrid(grid, tag, count or 0) for tag in set(tags.values())}
-    return {layer: blocks[tag] for layer, tag in tags.items()}
+    blocks = {tag: subgrid(grid, tag, count) for tag in set(tags.values())}
+    return {layer: blocks[tag] for layer, tag in tags.items()}, count
 
 
 def stages_of(layers: Sequence[Layer]) -> dict[Layer, int]:
@@ -96,7 +99,7 @@ def _common(tags: Sequence[int]) -> int:
     return tags[0] if len(set(tags)) == 1 else 0
 
 
-def _asked_count() -> int:
-    if not (text := os.environ.get(VARIABLE, "").strip() or "0").isdecimal():
+def as_count(text: str) -> int:
+    if not (text := text.strip() or "0").isdecimal():
         raise ValueError(f"{VARIABLE} (or --num-subgrids) must be a count, not {text!r}")
     return int(text)

@@ -136,7 +136,8 @@ class Sweep:
     def take_gradients(self, due: Gradients, lazily: bool) -> None:
         """Fill `gradients`. `lazily` leaves one in its factors, until `gradient_of` is asked."""
         self._due = due
-        for weights in [w for w in due if not (lazily and w.factors)]:
+        # In the network's order, since that of `due` differs between sub-grids.
+        for weights in [w for w in self.network.weights if w in due and not (lazily and w.factors)]:
             self.gradients[weights] = self.gradient_of(weights)
 
     def gradient_of(self, weights: Weights) -> DistArray:

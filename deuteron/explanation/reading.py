@@ -25,7 +25,7 @@ from deuteron.explanation.costs import (
 )
 from deuteron.planning.machine import Estimate, Machine
 from deuteron.planning.rehearsal import Rehearsal
-from deuteron.runtime.parallel import FreeGrid, Parallel, grid_of, machine_for, plan_for
+from deuteron.runtime.parallel import FreeGrid, Parallel, grid_of, plan_for, typical_machine
 from distmat import Communicator, DistArray, Grid
 from distmat.comm.communicator import Message
 from distmat.comm.tracing import Event
@@ -73,9 +73,7 @@ def explain(
     plan, arrangement = None, Arrangement()
     if parallel is not None:
         machine = parallel if isinstance(parallel, Machine) else None
-        machine = machine or machine_for(
-            None, rehearsal, _such_nodes(grid, rehearsal.backend.device)
-        )
+        machine = machine or typical_machine(rehearsal, _such_nodes(grid, rehearsal.backend.device))
         plan = plan_for(parallel, rehearsal, grid, machine)
         grid, arrangement = grid_of(plan, grid), plan.arrangement
 

@@ -11,13 +11,13 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 
 from deuteron.engine.memory import in_units
-from deuteron.engine.network import Arrangement, Network
+from deuteron.engine.network import Arrangement, Network, own_options
 from deuteron.planning.candidate import Candidate
 from deuteron.planning.machine import Machine
 from deuteron.planning.rehearsal import Forecast
 from deuteron.tables import Table, as_html, as_text, in_seconds, times
 from distmat import world
-from distmat.io.files import write_on_root
+from distmat.io.files import check_suffix, write_on_root
 from layers import Layer
 from layers.layer import form_name
 from layers.naming import blaming
@@ -27,7 +27,7 @@ Number: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """What a plan adds to a layer, under the names of the layer's own options."""
+    """A layer's placement, under the names of its own options. It has those set by hand too."""
 
     data_layout: Literal["data_parallel", "model_parallel"] | None = None
     parallel_strategy: dict[str, int] | None = None
@@ -86,7 +86,12 @@ class Plan:
             running.setdefault(layer.position, []).append(layer)
         each, choices = math.prod(grid) // candidate.setting.stages, []
         for layer, chosen in zip(outline.network.users_layers, options, strict=True):
-            choice = Choice(layer.name, _type(layer), layer.output_dims, Options(**chosen))
+            choice = Choice(
+                layer.name,
+                _type(layer),
+                layer.output_dims,
+                Options(**{**chosen, **own_options(layer)}),
+            )
             if own := running.get(layer.position):
                 placed, first = (
                     candidate.costs[own[-1]].placed.layer,
@@ -110,7 +115,13 @@ class Plan:
             min(machine.ranks_per_node, math.prod(grid)),
         )
         return cls(
-            grid, candidate.setting.stages, batch_size, size, outline.backward, *costs, choices
+            grid,
+            outline.network.num_subgrids or candidate.setting.stages,
+            batch_size,
+            size,
+            outline.backward,
+            *costs,
+            choices,
         )
 
     @classmethod
@@ -125,6 +136,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON. In a job, all ranks must call this."""
+        check_suffix(Path(path), ".json")
         text = msgspec.json.format(msgspec.json.encode(self)) + b"\n"
         write_on_root(world(), Path(path).expanduser(), lambda file: file.write_bytes(text))
 
@@ -148,6 +160,12 @@ class Plan:
                     f"the plan is for another model: in place of the {layer.label}, it has a "
                     f"{choice.type!r:.40} of {', '.join(map(times, choice.dims))}; {remedy}"
                 )
+            for name, value in own_options(layer).items():
+                if value != getattr(choice.options, name):
+                    raise ValueError(
+                        f"the {layer.label} has {name}={value!r}, which the plan was not made for; "
+                        f"leave that out, or {remedy}"
+                    )
             if choice.options.row_parallel is not None and "row_parallel" not in layer.arguments:
                 raise ValueError(f"the plan gives the {layer.label} a row_parallel; remove that")
         if (count := len(network.users_layers)) != len(self.layers):

@@ -252,16 +252,18 @@ class _Search:
 
     def _what_would_fit(self, leanest: Candidate, need: int) -> str:
         limit, sharers = self._machine.memory, min(self._machine.ranks_per_node, self._ranks)
-        remedy = f"about {math.ceil(self._ranks / sharers * need / limit):,} such nodes"
+        remedy = f"{math.ceil(self._ranks / sharers * need / limit):,} such nodes at the least"
         stages, _, _, size, _ = leanest.setting
         stored = sharers * sum(cost.price.stored for cost in leanest.costs.values()) / stages
         smaller = int(size * (limit - stored) / (need - stored)) if stored < limit else 0
         if smaller and not self._divides:
-            remedy += f", or with a micro_batch_size of about {smaller:,}"
+            remedy += f", or a micro_batch_size of about {smaller:,}"
+            remedy += ", which changes what batch norm sees" * self._outline.mixes_samples
         return (
             f"no plan fits {self._ranks:,} rank(s): the leanest needs {in_units(need)} on a node "
-            f"with {sharers} rank(s), which has {in_units(int(limit))} (set {LIMIT_VARIABLE} if "
-            f"that is wrong). It would fit with that much memory, or on {remedy}"
+            f"with {sharers} rank(s), which has {in_units(int(limit))} (if that is wrong, set "
+            f"{LIMIT_VARIABLE}, or the Machine's memory). It would fit with that much memory. With "
+            f"less it takes {remedy}"
         )
 
 

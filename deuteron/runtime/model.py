@@ -22,7 +22,7 @@ from deuteron.optimizers import Optimizer
 from deuteron.planning.plan import Plan
 from deuteron.planning.search import plan_as_placed
 from deuteron.runtime.edits import refuse_futile, up_to_date
-from deuteron.runtime.parallel import Parallel, for_ranks, machine_for
+from deuteron.runtime.parallel import Parallel, for_ranks, typical_machine
 from deuteron.runtime.setup import (
     DEFAULT_SEED,
     Definition,
@@ -139,7 +139,7 @@ class BaseModel(Definition):
         if session.plan is not None:
             return session.plan
         rehearsal = rehearsal_of(self, session.settings)
-        return plan_as_placed(rehearsal, self.grid, machine_for(None, rehearsal, session.nodes))
+        return plan_as_placed(rehearsal, self.grid, typical_machine(rehearsal, session.nodes))
 
     @locked
     def gradients(

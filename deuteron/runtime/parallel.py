@@ -29,7 +29,7 @@ def checked_parallel(parallel: Parallel) -> Parallel:
     if parallel is None or parallel == "auto" or isinstance(parallel, Machine | Plan):
         return parallel
     if isinstance(parallel, str | os.PathLike) and (
-        Path(parallel).suffix or Path(parallel).exists()
+        Path(parallel).suffix or Path(parallel).is_file()
     ):
         return Plan.load(parallel)
     raise ValueError(
@@ -46,15 +46,10 @@ def for_ranks(parallel: Parallel, ranks: int) -> Parallel:
     return "auto" if isinstance(parallel, Plan) and parallel.ranks != ranks else parallel
 
 
-def machine_for(parallel: Parallel, rehearsal: Rehearsal, nodes: tuple[int, int]) -> Machine:
-    """The given machine within these nodes' memory, or else a typical one with such nodes."""
-    ranks, memory = nodes
-    if isinstance(parallel, Machine):
-        return replace(
-            parallel, memory=min(parallel.memory, memory * parallel.ranks_per_node // ranks)
-        )
+def typical_machine(rehearsal: Rehearsal, nodes: tuple[int, int]) -> Machine:
+    """A typical machine, whose nodes have so many ranks and bytes."""
     typical = Machine.typical(rehearsal.backend.device, rehearsal.dtype)
-    return replace(typical, ranks_per_node=ranks, memory=memory)
+    return replace(typical, ranks_per_node=nodes[0], memory=nodes[1])
 
 
 def plan_for(parallel: Parallel, rehearsal: Rehearsal, grid: Grid, machine: Machine) -> Plan:
@@ -62,6 +57,11 @@ def plan_for(parallel: Parallel, rehearsal: Rehearsal, grid: Grid, machine: Mach
     if not isinstance(parallel, Plan):
         return best_plan(rehearsal, grid, machine, keeps_grid=not _is_free(grid))
     parallel.require_fit(rehearsal.build(Grid(planned_world(1)), Arrangement()), grid.size)
+    if rehearsal.micro_batch_size not in (None, parallel.micro_batch_size or parallel.batch_size):
+        raise ValueError(
+            "the plan was made for another micro_batch_size than the model's; leave that out, or "
+            'pass parallel="auto" for a new plan'
+        )
     if parallel.grid[0] != grid.height and not _is_free(grid):
         height, width = parallel.grid
         raise ValueError(f"the plan is for a {height}x{width} grid, not {grid}; leave the grid out")
@@ -72,7 +72,10 @@ def agreed_plan(
     parallel: Parallel, rehearsal: Rehearsal, grid: Grid, nodes: tuple[int, int]
 ) -> Plan:
     """Have the first rank plan for all, since nodes may differ in what their backends record."""
-    comm, machine = grid.comm, machine_for(parallel, rehearsal, nodes)
+    comm, machine = grid.comm, typical_machine(rehearsal, nodes)
+    if isinstance(parallel, Machine):  # whose ranks have no more memory than they have here
+        here = machine.memory * min(parallel.ranks_per_node, grid.size) // machine.ranks_per_node
+        machine = replace(parallel, memory=min(parallel.memory, here))
     with failing_together(comm):
         plan = plan_for(parallel, rehearsal, grid, machine) if comm.rank == 0 else None
     agreed = comm.allgather_object(plan)[0]

@@ -55,6 +55,7 @@ class Definition:
     epochs: int
     epoch_size: int | None
     micro_batch_size: int | None
+    num_subgrids: int | None  # as LBANN's launcher has asked
     amp: Any
     data_info: dict[str, Any]
 
@@ -168,7 +169,12 @@ def new_session(
     batch_size, micro_batch_size = rehearsal.batch_size, rehearsal.micro_batch_size
     backend, plan = rehearsal.backend, None
     nodes = memory.node_layout(grid.comm, backend.device)
-    require_same(grid.comm, {"the argument parallel": getattr(parallel, "arrangement", parallel)})
+    require_same(
+        grid.comm,
+        {"the argument parallel": getattr(parallel, "arrangement", parallel)},
+        None,
+        "Give all the same",
+    )
     if parallel is not None:
         grid = grid_of(plan := agreed_plan(parallel, rehearsal, grid, nodes), grid)
     with failing_together(grid.comm):
@@ -258,7 +264,8 @@ def new_network(
     }
     graph = model.layers, objectives_of(model.objective_function), model.metrics
     with dnnlib.using(backend):
-        tied = model.data_info.get(TIED)
+        tied, given = model.data_info.get(TIED), arrangement or Arrangement()
+        arrangement = given._replace(num_subgrids=given.num_subgrids or model.num_subgrids)
         return Network(*graph, dims, grid, as_dtype(dtype), one_dtype, tied, arrangement)
 
 

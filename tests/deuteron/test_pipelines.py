@@ -156,13 +156,29 @@ def test_a_fault_on_one_stage_raises_on_all(field, value, error, words):
     assert words in message_on_all_ranks(error, work)
 
 
+def test_all_ranks_have_the_gradients_in_one_order(tmp_path):
+    def work(comm):
+        dump = lbann.CallbackDumpGradients(basename=f"{tmp_path}/{comm.size}-")
+        model = chain([1, 2, 2], callbacks=[dump])
+        lbann.run(lbann.Trainer(8), model, {"train": DATA}, lbann.SGD(0.1), **EXACT)
+
+    for ranks in (1, 4):
+        simulate(ranks, work)
+    alone = sorted(tmp_path.glob("1-*fc*"))
+    assert len(alone) == 12
+    for file in alone:
+        assert_allclose(np.loadtxt(tmp_path / f"4{file.name[1:]}"), np.loadtxt(file), rtol=1e-9)
+
+
 def test_lbanns_ways_to_make_sub_grids(monkeypatch):
     def ranks_of_stages(**options):
         model = chain([1, 2])
         lbann.run(lbann.Trainer(4), model, {"train": DATA}, lbann.SGD(), **EXACT, **options)
-        return [model.session.network.find(name).grid.ranks for name in ("fc0", "fc1")]
+        model.layers[1].freeze = True  # which sets it up anew
+        return [model.current_session().network.find(name).grid.ranks for name in ("fc0", "fc1")]
 
     assert simulate(4, lambda _: ranks_of_stages())[0] == [(0, 1), (2, 3)]
+    assert simulate(4, lambda _: ranks_of_stages(lbann_args="--num-subgrids 4"))[0] == [(0,), (1,)]
     monkeypatch.setenv("LBANN_NUM_SUBGRIDS", "4")
     assert simulate(4, lambda _: ranks_of_stages())[0] == [(0,), (1,)]
     for arguments in ("--num-subgrids=1", ["--num-subgrids-block-order", "1"]):

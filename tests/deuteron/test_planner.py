@@ -219,7 +219,7 @@ def test_if_nothing_fits_the_error_says_what_would(monkeypatch):
 
     monkeypatch.setenv("DEUTERON_MEMORY_LIMIT", "1MiB")
     message = message_on_all_ranks(MemoryError, work, 2)
-    need = re.search(r"needs ([\d.]+) MiB.* or on about \d+ such nodes", message)[1]
+    need = re.search(r"needs ([\d.]+) MiB.* it takes \d+ such nodes", message)[1]
     monkeypatch.setenv("DEUTERON_MEMORY_LIMIT", f"{float(need) + 0.1}MiB")
     simulate(2, work)
 
@@ -235,7 +235,8 @@ def test_a_saved_plan_gives_the_same_bits_and_is_refused_where_it_does_not_fit(t
 
     (expected, plan), _ = simulate(2, first)
     file = tmp_path / "plan.json"
-    assert Plan.load(file) == plan == explained(built(), 2, SLOW_LINKS, dtype="float64").plan
+    told = built()[0].explain(32, None, lbann.SGD(0.01, 0.9), 2, "float64", parallel=SLOW_LINKS)
+    assert Plan.load(file) == plan == told.plan
     assert_array_equal(simulate(2, lambda _: trained(built(), parallel=file))[0], expected)
     for words, ranks, work in [
         ("is for 2 rank", 3, lambda _: trained(built(), parallel=file)),
@@ -267,6 +268,26 @@ def test_a_planned_model_is_copied_saved_and_edited_like_any_other(tmp_path):
         return [*losses, model.train_step(batch), model.train_step(batch)]
 
     assert_allclose(simulate(2, work)[1], simulate(1, work)[0], rtol=1e-10)
+
+
+def test_the_plan_of_a_placement_by_hand_places_another_model_but_overrules_none():
+    plan = simulate(2, lambda _: placed("stages").plan)[0]
+    grids = simulate(2, lambda _: placed(None, plan).session.network.grids)[0]
+    assert {grid.ranks for grid in grids} >= {(0,), (1,)}
+    message = message_on_all_ranks(ValueError, lambda _: placed("model", plan), 2)
+    assert "data_layout='model_parallel', which the plan was not made for" in message
+
+
+def test_a_machine_with_larger_nodes_does_not_lift_the_limit(monkeypatch):
+    monkeypatch.setenv("DEUTERON_MEMORY_LIMIT", "150KiB")
+    plan, _ = simulate(2, lambda _: placed(None, SLOW_CORES, 256).plan)
+    assert plan.memory <= 150 * 1024
+
+
+def placed(way, parallel=None, size=32):
+    model, _ = zoo.perceptron(size, [32] * 5, way)
+    model.setup(size, optimizer=lbann.SGD(), parallel=parallel)
+    return model
 
 
 def test_a_model_without_a_plan_prints_its_own_placement():

@@ -109,7 +109,8 @@ def _carry_out(
     move: Move, comm: Communicator, schedule: Schedule, source: Array, target: Array, wait: bool
 ) -> Steps:
     if move.kind == "filter":  # the adjoint of an all-gather of replicas: keep a part
-        dnnlib.copy(schedule.outgoing.view(source, 0), schedule.incoming.view(target, 0))
+        if target.size:
+            dnnlib.copy(schedule.outgoing.view(source, 0), schedule.incoming.view(target, 0))
         return
     if move.kind in ("all-to-all", "halo exchange"):
         yield from all_to_all(comm, schedule, source, target, wait)

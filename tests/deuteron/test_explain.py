@@ -217,6 +217,13 @@ def test_the_estimate_is_the_alpha_beta_model():
         assert estimate.communication == pytest.approx(rounds * 1e-6 + sent / 1e9)
 
 
+def test_a_steps_calls_do_not_grow_with_the_ranks():
+    x = lbann.Input(data_field="x", dims=64)
+    y = lbann.FullyConnected(x, num_neurons=4096, data_layout="model_parallel")
+    model = lbann.Model(objective_function=lbann.L2Norm2(y))
+    assert model.explain(256, grid=(256, 1)).kernels < 50
+
+
 def test_scaling_leaves_out_rank_counts_that_a_strategy_does_not_divide():
     model, batch = split_cnn(3)
     estimates = model.explain(*settings(batch), 3).scaling(Machine(0, 1, 1), range(1, 7))
@@ -297,7 +304,7 @@ def test_the_command_measures_the_rates_that_are_not_given():
     done = jobs.deuteron("explain", "--layout", "data", "--latency", "0.5", "--json")
     machine = json.loads(done.stdout)["estimate"]["machine"]
     assert machine.pop("latency") == 0.5
-    assert all(0 < machine[rate] < math.inf for rate in ("latency", "bandwidth", "flop_rate"))
+    assert all(0 < machine[rate] < math.inf for rate in ("bandwidth", "flop_rate"))
     assert 1e8 < machine["flop_rate"] < 1e13
     assert machine["ranks_per_node"] == 2
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import dnnlib
 from distmat import (
     CIRC,
     MC,
@@ -70,6 +71,20 @@ def sweep(grid):
 def test_all_pairs_on_simulated_ranks(shape, reference_backend):
     assert len(set(PAIRS)) == 14
     on_grid(shape, sweep)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "openmp"])
+@pytest.mark.parametrize("shape", [(2, 5), (11, 1)], ids=shape_id)
+@pytest.mark.sweep(every=4)
+def test_among_many_ranks_evenly_spaced_pieces_are_packed_together(shape, backend):
+    def work(grid):
+        rng = np.random.default_rng(0)
+        with dnnlib.using(backend):
+            for _ in range(30):
+                pairs = (PAIRS[k] for k in rng.integers(len(PAIRS), size=2))
+                check(rng, grid, (37, 25), *pairs, strided=rng.random() < 0.5)
+
+    on_grid(shape, work)
 
 
 @pytest.mark.ranks(1, 3, 4, 6, 8)

@@ -7,7 +7,7 @@ from tests.support.linalg import random
 
 def test_matrices_on_a_gpu_are_factored_and_their_results_stay_there():
     h = (x := random((9, 9))) @ x.T + np.eye(9)
-    a = DistMatrix.from_numpy(h - np.eye(9), Grid(), backend="cupy")
+    a = DistMatrix.from_numpy(h - np.eye(9), Grid(), backend="cuda")
     linalg.shift_diagonal(a, 1)
     results = {
         "cholesky": (np.linalg.cholesky(a), np.linalg.cholesky(h)),

@@ -124,7 +124,7 @@ def large_plans():
                 seconds = time.perf_counter() - start
                 print(f"\n7 billion weights on 512 ranks, {label}: {plan.stages} stage(s)")
                 print(*(f"  {table.title}" for table in plan.tables()), sep="\n")
-                report_ratio("seconds to plan and explain", seconds, at_most=30)
+                report_ratio("seconds to plan", seconds, at_most=30)
 
 
 def main():

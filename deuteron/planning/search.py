@@ -40,7 +40,7 @@ _MOST_CALLS = 30_000  # in all rehearsals, or in each while nothing fits
 _MOST_STAGES = 32
 _FATIGUE = 0.03  # by which each setting that was tried holds back those with as many stages
 _DOUBT = 1.15  # how far a sum of prices may be from a rehearsal
-_FULL = 0.95  # of the memory, unless nothing fits that. Libraries have buffers too
+_FULL = 0.9  # of the memory, unless nothing fits that. Libraries have buffers too
 _RENTS = 0.01, 0.1, 0.5, 2, 10, 1000  # the price of all memory, in steps
 
 

@@ -7,13 +7,13 @@ three classes differ in how much more lies on the sub-grids.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import layers
-from deuteron.modules.building import Builder, checked_dropout
-from deuteron.modules.module import Module, Named
+from deuteron.modules.building import Builder
+from deuteron.modules.module import Module
+from deuteron.modules.transformer.attention import Heads
 from layers import Layer, Weights
 from operators.declared.arguments import checked_count
 
@@ -22,7 +22,7 @@ __path__: list[str] = []  # in LBANN it is a package, whose `transformer` has th
 _ROLES = "query", "key", "value", "output"
 
 
-class _Branching(Named, Module[Any]):
+class _Branching(Heads, Module[Any]):
     _on_subgrids: Sequence[str] = ()  # the affine maps of which each branch has its own
 
     def __init__(
@@ -34,18 +34,10 @@ class _Branching(Named, Module[Any]):
         d_kv: int | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(embed_dim, num_heads, branches, dropout, name)
         with self._checking():
-            self.embed_dim = checked_count("embed_dim", embed_dim, least=1)
-            self.num_heads = checked_count("num_heads", num_heads, least=1)
             self.branches = checked_count("branches", branches, least=bool(self._on_subgrids))
-            if embed_dim % num_heads or num_heads % max(branches, 1):
-                raise ValueError(
-                    f"branches must divide num_heads, and that embed_dim, unlike {branches}, "
-                    f"{num_heads} and {embed_dim}"
-                )
-            self.dropout = checked_dropout(dropout)
-            self.head_dim = checked_count("d_kv", d_kv or embed_dim // num_heads, least=1)
+            self.head_dim = checked_count("d_kv", d_kv or self.head_dim, least=1)
         self.inner_dim = self.head_dim * num_heads
         for role in _ROLES:
             each = [self._affine_weights(f"head{k}_{role}") for k in range(branches)]
@@ -55,13 +47,13 @@ class _Branching(Named, Module[Any]):
     def forward(self, queries: Any, keys: Any, values: Any, mask: Any = None) -> Any:
         name, count = self._next_instance(), max(self.branches, 1)
         given = zip((queries, keys, values), _ROLES, strict=False)
-        heads = list(zip(*(self._heads(x, role, name) for x, role in given), strict=True))
+        qs, ks, vs = (self._heads(x, role, name) for x, role in given)
         share, results = self.num_heads // count, []
         for k in range(count):
             own = mask if mask is None or isinstance(mask, Layer) else mask[k + 1]
             new = Builder(grid_tag=k + 1) if self.branches else Builder()
             mine = range(k * share, (k + 1) * share)
-            ys = [self._attend(new, f"{name}_head{h}", heads[h], own) for h in mine]
+            ys = [self._attend(new, f"{name}_head{h}", qs[h], ks[h], vs[h], own) for h in mine]
             results.append(new.Concatenation(ys, axis=1))
         if "output" in self._on_subgrids:
             return self._summed(results, "output", self.embed_dim, name)
@@ -96,23 +88,10 @@ class _Branching(Named, Module[Any]):
         total = layers.Cross_Grid_Sum_Slice(terms)
         return [layers.Identity(total, grid_tag=k + 1) for k in range(self.branches)]
 
-    def _attend(self, new: Builder, name: str, head: Sequence[Layer], mask: Layer | None) -> Layer:
-        q, k, v = head
-        scores = new.MatMul(q, k, transpose_b=True, name=f"{name}_matmul")
-        scores = new.Scale(scores, constant=1 / math.sqrt(self.head_dim))
-        p = new.ChannelwiseSoftmax(scores if mask is None else new.Sum(scores, mask))
-        return new.MatMul(new.drop(p, self.dropout, f"{name}_drop"), v, name=name)
-
     def _affine(self, x: Layer, weights: list[Weights], width: int, name: str) -> Layer:
         return layers.ChannelwiseFullyConnected(
             x, weights=weights, output_channel_dims=(width,), name=name
         )
-
-    def _affine_weights(self, role: str) -> list[Weights]:
-        return [
-            Weights(layers.GlorotNormalInitializer(), name=f"{self.name}_{role}_matrix"),
-            Weights(layers.ConstantInitializer(value=0.0), name=f"{self.name}_{role}_bias"),
-        ]
 
 
 class MultiheadAttention(_Branching, prefix="multiheadattentionsg"):

@@ -238,6 +238,18 @@ def test_attention_on_sub_grids_is_attention(kind):
     assert_allclose(found, alone, rtol=1e-10)
 
 
+@pytest.mark.parametrize("kind", ["branches", "plain", "all", "inputs"])
+def test_attention_on_sub_grids_refuses_a_mask_of_ones_and_zeros(kind):
+    batch = {"x": np.ones((3, 5, 8)), "mask": np.tril(np.ones((3, 5, 5)))}
+
+    def work(comm):
+        x, mask = (lbann.Input(data_field=name, dims=a.shape[1:]) for name, a in batch.items())
+        (model := lbann.Model(layers=(y := attention(kind, x, mask)))).setup(3, **EXACT)
+        model.predict(batch, y)
+
+    assert "only ones and zeros" in message_on_all_ranks(ValueError, work)
+
+
 @pytest.mark.ranks(4)
 def test_a_pipeline_on_real_ranks_shows_its_bubbles(tmp_path):
     folder = world().allgather_object(tmp_path)[0]

@@ -13,7 +13,52 @@ from layers import Layer, Weights
 from operators.declared.arguments import checked_count
 
 
-class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
+class Heads(Named):
+    """What the attention modules share: the sizes of their heads, and the layers of one."""
+
+    bias: Layer | None = None
+
+    def __init__(
+        self, embed_dim: int, num_heads: int, branches: int, dropout: float, name: str | None
+    ) -> None:
+        super().__init__(name)
+        with self._checking():
+            self.embed_dim = checked_count("embed_dim", embed_dim, least=1)
+            self.num_heads = checked_count("num_heads", num_heads, least=1)
+            if embed_dim % num_heads:
+                raise ValueError(
+                    f"{num_heads} heads cannot share embed_dim={embed_dim} equally; make it a "
+                    "multiple of num_heads"
+                )
+            self.subgraph_branches = checked_count("the number of branches", branches, least=0)
+            if num_heads % max(branches, 1):
+                raise ValueError(
+                    f"{branches} branches cannot share {num_heads} heads equally; make num_heads "
+                    "a multiple of them"
+                )
+            self.dropout = checked_dropout(dropout)
+        self.head_dim = embed_dim // num_heads
+
+    def _attend(
+        self, new: Builder, name: str, q: Layer, k: Layer, v: Layer, mask: Layer | None
+    ) -> Layer:
+        q = new.Scale(q, constant=1 / math.sqrt(self.head_dim), name=f"{name}_scale")
+        scores = new.MatMul(q, k, transpose_b=True, name=f"{name}_matmul")
+        if mask is not None:  # by this name, the layer knows to check the mask
+            scores = new.Add(scores, mask, name=f"{name}_mask")
+        if self.bias is not None:
+            scores = new.Add(scores, self.bias, name=f"{name}_attnbias")
+        p = new.ChannelwiseSoftmax(scores, dim=-1, single_dim_mode=True, name=f"{name}_softmax")
+        return new.MatMul(new.drop(p, self.dropout, f"{name}_drop"), v, name=name)
+
+    def _affine_weights(self, role: str) -> list[Weights]:
+        return [
+            Weights(layers.GlorotNormalInitializer(), name=f"{self.name}_{role}_matrix"),
+            Weights(layers.ConstantInitializer(value=0.0), name=f"{self.name}_{role}_bias"),
+        ]
+
+
+class MultiheadAttention(Heads, Module[Layer], prefix="multiheadattention"):
     """Multi-head attention of S queries to T keys and values. It gives [S, E], E = `embed_dim`.
 
     Affine maps take the three inputs to [S, E], [T, E] and [T, E]. Each of the H heads gets
@@ -45,22 +90,9 @@ class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
         positional_encoding: SequenceEncoding | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(embed_dim, num_heads, subgraph_branches, dropout, name)
         with self._checking():
-            self.embed_dim = checked_count("embed_dim", embed_dim, least=1)
-            self.num_heads = checked_count("num_heads", num_heads, least=1)
-            if embed_dim % num_heads:
-                raise ValueError(
-                    f"{num_heads} heads cannot share embed_dim={embed_dim} equally; make it a "
-                    "multiple of num_heads"
-                )
-            self.subgraph_branches = checked_count("subgraph_branches", subgraph_branches, least=0)
-            if num_heads % max(subgraph_branches, 1):
-                raise ValueError(
-                    f"{subgraph_branches} subgraph_branches cannot share {num_heads} heads equally"
-                )
-            self.dropout, self.bias = checked_dropout(dropout), _checked_addend("bias", bias)
-        self.head_dim = embed_dim // num_heads
+            self.bias = _checked_addend("bias", bias)
         self.self_attention, self.positional_encoding = self_attention, positional_encoding
         self.separate_heads = not batch_heads or subgraph_branches > 0
         if self_attention:
@@ -142,24 +174,6 @@ class MultiheadAttention(Named, Module[Layer], prefix="multiheadattention"):
             heads.append(self._attend(there, f"{name}_head{h}", qs[h], ks[h], vs[h], own))
         new = Builder(**options | {"grid_tag": 0}) if self.subgraph_branches else new
         return new.Concatenation(heads, axis=1, name=f"{name}_heads_concat")
-
-    def _attend(
-        self, new: Builder, name: str, q: Layer, k: Layer, v: Layer, mask: Layer | None
-    ) -> Layer:
-        q = new.Scale(q, constant=1 / math.sqrt(self.head_dim), name=f"{name}_scale")
-        scores = new.MatMul(q, k, transpose_b=True, name=f"{name}_matmul")
-        if mask is not None:  # by this name, the layer knows to check the mask
-            scores = new.Add(scores, mask, name=f"{name}_mask")
-        if self.bias is not None:
-            scores = new.Add(scores, self.bias, name=f"{name}_attnbias")
-        p = new.ChannelwiseSoftmax(scores, dim=-1, single_dim_mode=True, name=f"{name}_softmax")
-        return new.MatMul(new.drop(p, self.dropout, f"{name}_drop"), v, name=name)
-
-    def _affine_weights(self, role: str) -> list[Weights]:
-        return [
-            Weights(layers.GlorotNormalInitializer(), name=f"{self.name}_{role}_matrix"),
-            Weights(layers.ConstantInitializer(value=0.0), name=f"{self.name}_{role}_bias"),
-        ]
 
 
 def _checked_addend(argument: str, value: object) -> Layer | None:

@@ -222,9 +222,8 @@ class Weights:
         """Forget what the last step left. `staged` values count only once a step has passed."""
         self._terms: list[DistArray] = []
         self.sums: dict[Any, DistArray] = {}
-        self.postponed: list[Callable[[], None]] | None = (
-            None  # a list takes the products meanwhile
-        )
+        # While this is a list, it takes the gradient's products, to be computed later.
+        self.postponed: list[Callable[[], None]] | None = None
         self.factors: tuple[DistMatrix, DistMatrix] | None = None
         self.staged: DistArray | None = None
 
@@ -396,9 +395,8 @@ class WeightsProxy:
             work()
 
     def _multiply(self, left: Array, right: Array) -> None:
-        if (
-            earlier := self.weights.growing(way := (self.dist, self.samples, self.dtype))
-        ) is not None:
+        way = self.dist, self.samples, self.dtype
+        if (earlier := self.weights.growing(way)) is not None:
             dnnlib.gemm(1, left, right, 1, earlier.local)
         else:
             dnnlib.gemm(1, left, right, 0, (term := self._new_term()).local)

@@ -19,13 +19,13 @@ from deuteron.engine.diagnosis import Autopsy
 from deuteron.engine.feed import Batch, count_samples
 from deuteron.engine.network import Network
 from deuteron.engine.phases import LOADING
+from deuteron.engine.recorded import RecordedStep
 from deuteron.engine.state import Progress, Snapshot, TrainingState, WeightsState
 from deuteron.engine.step import (
     Alarmed,
     Hooks,
     Machinery,
     Purpose,
-    RecordedStep,
     Results,
     Step,
     StepKind,

@@ -1,12 +1,11 @@
-"""A step: a sweep that is recorded once and then replayed, or run layer by layer for a debugger."""
+"""A step: the sweeps of a mini-batch, the verdict and the updates, run layer by layer."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from deuteron.engine.delivery import Wait
 from deuteron.engine.feed import Batch, Inlet
 from deuteron.engine.gradients import GradientSums, loans_of
 from deuteron.engine.network import Network
-from deuteron.engine.phases import COMPILING, working_on
+from deuteron.engine.phases import working_on
 from deuteron.engine.schedule import default_micro_batch_size, ticks
 from deuteron.engine.state import WeightsState
 from deuteron.engine.sweep import Sweep
@@ -26,13 +25,9 @@ from deuteron.optimizers import Optimizer
 from distmat import DistArray, DistMatrix, copy
 from distmat.comm.alarm import Alarm
 from distmat.tensor.tensor import as_tensor
-from distmat.transfer.copy import Target
 from dnnlib import Backend, fn
-from dnnlib.core.memory import without_collection
 from dnnlib.core.placeholder import Array
 from dnnlib.recording.arena import Arena
-from dnnlib.recording.program import Plan, Program
-from dnnlib.recording.tape import Recording
 from layers import Layer, Weights
 from layers.layer import StepContext
 
@@ -356,60 +351,3 @@ class Step:
             for piece, whole in zip(sweep.outputs[layer], wholes, strict=True):
                 copy(as_tensor(piece), as_tensor(whole).view(0, first, first + count))
         return wholes
-
-
-class RecordedStep(Step):
-    """A step that is recorded when it is made, which sends nothing. `bind` compiles it."""
-
-    def __init__(self, machinery: Machinery, kind: StepKind) -> None:
-        super().__init__(machinery, kind)
-        with without_collection(), dnnlib.using(machinery.backend), Recording() as self.recording:
-            self._sweeps = self._new_sweeps()
-            self._results = self._perform()
-        self._recorded = self._results
-        self._bound: Program | None = None
-
-    def bind(self) -> None:
-        if self._bound is None:
-            with without_collection(), dnnlib.region(COMPILING):
-                self._bound = self._bind()
-
-    def evict(self) -> None:
-        """The arena that all recordings share must grow, so this one will be bound anew."""
-        self._bound, self._inlets, self._results = None, [], self._recorded
-
-    def load(self, batch: Batch, first: int) -> None:
-        for inlet in self._inlets:
-            inlet.fill(batch, first)
-
-    def run(self) -> Results:
-        assert self._bound is not None
-        for inlet in self._inlets:
-            inlet.spread()
-        self._bound()
-        return self._results
-
-    @cached_property
-    def plan(self) -> Plan:
-        _, outputs, gradients = self._recorded
-        kept = [matrix.local for matrix in itertools.chain(*outputs.values(), gradients.values())]
-        with without_collection():
-            fed = [matrix.local for sweep in self._sweeps for matrix in sweep.fed.values()]
-            return Plan(self.recording, fed, kept)
-
-    @property
-    def nbytes(self) -> int:
-        return self.plan.nbytes
-
-    def _bind(self) -> Program:
-        totals, outputs, gradients = self._recorded
-        program = Program(self.plan, self.machinery.arena, tenant=self)
-
-        def real(matrix: Target) -> Target:
-            return matrix.with_local(program.array(matrix.local))
-
-        self._inlets = self._new_inlets(real)
-        gradients = {weights: real(gradient) for weights, gradient in gradients.items()}
-        outputs = {layer: list(map(real, matrices)) for layer, matrices in outputs.items()}
-        self._results = Results(totals, outputs, gradients)
-        return program

@@ -13,8 +13,9 @@ from typing import Any
 from deuteron.engine.memory import node_layout
 from deuteron.engine.network import Arrangement, Network
 from deuteron.engine.phases import phase_of
+from deuteron.engine.recorded import RecordedStep
 from deuteron.engine.session import Session
-from deuteron.engine.step import Purpose, RecordedStep, StepKind
+from deuteron.engine.step import Purpose, StepKind
 from deuteron.explanation.costs import (
     Explanation,
     LayerCost,

@@ -18,8 +18,9 @@ import layers
 from deuteron.engine.buckets import Buckets
 from deuteron.engine.memory import node_layout
 from deuteron.engine.network import Network
+from deuteron.engine.recorded import RecordedStep
 from deuteron.engine.session import Session
-from deuteron.engine.step import RecordedStep, StepKind
+from deuteron.engine.step import StepKind
 from deuteron.objective import objectives_of
 from deuteron.optimizers import Adam
 from deuteron.planning.work import demands, work_of

@@ -15,8 +15,9 @@ import dnnlib
 from deuteron.engine.buckets import Buckets
 from deuteron.engine.memory import stored_bytes
 from deuteron.engine.network import Arrangement, Network
+from deuteron.engine.recorded import RecordedStep
 from deuteron.engine.session import Session
-from deuteron.engine.step import Hooks, RecordedStep, StepKind
+from deuteron.engine.step import Hooks, StepKind
 from deuteron.optimizers import Optimizer
 from deuteron.planning.machine import Machine
 from deuteron.planning.work import Work, work_of

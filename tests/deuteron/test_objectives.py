@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import deuteron as lbann
-from deuteron.engine import step
+from deuteron.engine.recorded import RecordedStep
 from deuteron.proto import load_prototext, save_prototext
 from distmat import Grid, simulate, trace, world
 from distmat.comm import window
@@ -151,7 +151,7 @@ def test_switching_records_nothing_again(monkeypatch):
     model = ready()
     alternate(model, BATCHES[:2])
     own = [weights for weights in model.weights if weights.name.startswith("g")]
-    monkeypatch.setattr(step.RecordedStep, "__init__", None)
+    monkeypatch.setattr(RecordedStep, "__init__", None)
     for rate in 0.1, 0.2:
         model.objective_function["generator"].terms[0].scale = rate
         alternate(model, BATCHES[:2])
